@@ -1,0 +1,135 @@
+"""`quantized.safetensors`: a model's integers and encodings, from which it is simulated and lowered."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import AutoConfig
+
+from qexport.encodings import Encoding, QuantizedWeight
+from qexport.models.stages import Decoder, Layer, layer_name
+from qexport.schema import Record
+
+OUTPUT = "output"
+R3_WEIGHT = "self_attn.rotate_keys"
+
+
+class StageHeader(Record):
+    bits: dict[str, int]  # of each weight
+    constants: list[str]
+    encodings: dict[str, Encoding]
+    mask_depth: float = 0.0  # what a mask must subtract to hide any of this stage's scores
+    loss: float = 0.0  # relative error of the stage's output on calibration text
+
+
+class Header(Record):
+    format_version: int = 1
+    config: dict[str, Any]
+    context: int
+    kv_bits: int
+    stages: dict[str, StageHeader]
+
+
+@dataclass
+class QuantizedStage:
+    weights: dict[str, QuantizedWeight] = field(default_factory=dict)
+    constants: dict[str, Tensor] = field(default_factory=dict)
+    encodings: dict[str, Encoding] = field(default_factory=dict)
+    mask_depth: float = 0.0
+    loss: float = 0.0
+
+    def floats(self) -> dict[str, Tensor]:
+        return self.constants | {name: weight.dequantize() for name, weight in self.weights.items()}
+
+    def save(self, name: str, path: Path) -> None:
+        tensors = {f"{name}/{key}": value.contiguous().clone() for key, value in self.constants.items()}
+        for key, weight in self.weights.items():
+            tensors[f"{name}/{key}/codes"] = (_pack(weight.codes) if weight.bits == 4 else weight.codes).contiguous()
+            tensors[f"{name}/{key}/scales"] = weight.scales
+            if weight.block_steps is not None:
+                tensors[f"{name}/{key}/block_steps"] = weight.block_steps
+        header = StageHeader(
+            bits={key: weight.bits for key, weight in self.weights.items()},
+            constants=list(self.constants),
+            encodings=self.encodings,
+            mask_depth=self.mask_depth,
+            loss=self.loss,
+        )
+        save_file(tensors, path, {"stage": header.model_dump_json()})
+
+
+def _pack(codes: Tensor) -> Tensor:
+    """Two 4-bit codes a byte: the first half of the columns in the low bits, the second half in the high ones."""
+    low, high = codes.chunk(2, dim=1)
+    return (low & 15) | (high << 4)
+
+
+def _unpack(packed: Tensor) -> Tensor:
+    return torch.cat([(packed << 4) >> 4, packed >> 4], dim=1)
+
+
+def read_stage_header(path: Path) -> StageHeader:
+    return StageHeader.model_validate_json(safe_open(path, "pt").metadata()["stage"])
+
+
+def join_stages(files: dict[str, Path], decoder: Decoder, kv_bits: int, path: Path) -> None:
+    config = decoder.config.to_dict()
+    for key in ("_name_or_path", "auto_map"):  # neither says anything about the model itself
+        config.pop(key, None)
+    headers = {name: read_stage_header(file) for name, file in files.items()}
+    header = Header(config=config, context=decoder.context, kv_bits=kv_bits, stages=headers)
+    tensors = {key: value for file in files.values() for key, value in load_file(file).items()}
+    save_file(tensors, path, {"qexport": header.model_dump_json()})
+
+
+class QuantizedModel:
+    """Reads the file a stage at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header = Header.model_validate_json(safe_open(path, "pt").metadata()["qexport"])
+        self.kv_bits = self.header.kv_bits
+        self.decoder = Decoder.without_weights(AutoConfig.for_model(**self.header.config), self.header.context)
+        # The runner writes 65535 for a visible column and 0 for a hidden one.
+        self.mask = Encoding.spanning(-max(stage.mask_depth for stage in self.header.stages.values()), 0.0)
+        self.logits = self.encoding("head", OUTPUT)
+
+    def encoding(self, stage: str, name: str) -> Encoding:
+        return self.header.stages[stage].encodings[name]
+
+    def cache_encodings(self, name: str) -> list[Encoding]:
+        """The encoding of each layer's "keys" or "values"."""
+        return [self.encoding(layer_name(index), name) for index in range(self.decoder.depth)]
+
+    def stage(self, name: str) -> QuantizedStage:
+        header = self.header.stages[name]
+        with safe_open(self.path, "pt") as file:
+            stored = set(file.keys())
+            weights = {}
+            for key, bits in header.bits.items():
+                codes, scales, steps = (
+                    file.get_tensor(path) if (path := f"{name}/{key}/{part}") in stored else None
+                    for part in ("codes", "scales", "block_steps")
+                )
+                assert codes is not None and scales is not None
+                weights[key] = QuantizedWeight(_unpack(codes) if bits == 4 else codes, scales, bits, steps)
+            constants = {key: file.get_tensor(f"{name}/{key}") for key in header.constants}
+        return QuantizedStage(weights, constants, header.encodings)
+
+    def kind(self, name: str) -> str:
+        """The name of the first stage that runs the same ops as this one."""
+        return next(other for other in self.header.stages if self._ops(other) == self._ops(name))
+
+    def blank_stage(self, name: str) -> torch.nn.Module:
+        """The stage's module without its values, for tracing."""
+        stage = self.decoder.stage(name)
+        if isinstance(stage, Layer):
+            stage.use_r3(R3_WEIGHT in self.header.stages[name].bits)
+        return stage
+
+    def _ops(self, name: str) -> tuple[Any, ...]:
+        return self.decoder.kinds[name], R3_WEIGHT in self.header.stages[name].bits

@@ -1,0 +1,1 @@
+"""The only package that touches QNN or the internals of ExecuTorch."""

@@ -1,0 +1,82 @@
+"""Checks a finished file against the runner's contract, which the runner itself takes on trust."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as adaptor
+from executorch.exir import schema
+from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.tensor import scalar_type_enum
+
+from qexport.artifact import QuantizedModel
+from qexport.errors import GateError
+from qexport.htp.signature import Port, Signature
+from qexport.runner import Target
+
+
+@contextmanager
+def opened_context(context: bytes, options: bytes) -> Iterator[Any]:
+    """A manager that describes a compiled context without loading it, so it works for shared weights too."""
+    manager = adaptor.QnnManager(options, context)
+    try:
+        if manager.InitBackend().value or manager.InitContextCache().value:
+            raise GateError("QNN cannot read the compiled context: it is damaged, or from a newer QNN than this one.")
+        yield manager
+    finally:
+        manager.Destroy()
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise GateError(f"model.pte breaks the runner's contract: {rule}.")
+
+
+def check_contract(path: Path, model: QuantizedModel, target: Target) -> None:
+    program = deserialize_pte_binary(path.read_bytes()).program
+    plans = {plan.name: plan for plan in program.execution_plan}
+    for name, expected in (("get_n_layers", model.decoder.depth), ("get_kv_io_bit_width", model.kv_bits)):
+        _require(name in plans and plans[name].values[0].val.int_val == expected, f"{name} must return {expected}")
+    _require(model.mask.zero_point == 65535, "a mask value of 65535 must decode to zero")
+    for method, tokens in target.methods.items():
+        _require(method in plans, f"the method {method} is missing")
+        _check_method(program, plans[method], Signature(model, tokens, target.mask_rank), len(target.shards))
+
+
+def _check_method(program: Any, plan: Any, signature: Signature, shards: int) -> None:
+    bound, ports = [*plan.inputs, *plan.outputs], signature.inputs + signature.outputs
+    _require(len(bound) == len(ports), f"{plan.name} must have {len(ports)} inputs and outputs, not {len(bound)}")
+    for index, port in zip(bound, ports, strict=True):
+        tensor = plan.values[index].val
+        fits = tuple(tensor.sizes) == port.shape and tensor.scalar_type == scalar_type_enum(port.dtype)
+        _require(fits, f"{port.name} of {plan.name} must be {port.dtype} {list(port.shape)}")
+        _require(tensor.allocation_info is None, f"{port.name} of {plan.name} must not be memory-planned")
+
+    calls = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
+    delegated = len(calls) == shards and all(isinstance(call, schema.DelegateCall) for call in calls)
+    _require(delegated, f"{plan.name} must be {shards} QNN calls and nothing else")
+    port_at = dict(zip(bound, ports, strict=True))
+    for call in calls:
+        delegate = plan.delegates[call.delegate_index]
+        context = program.backend_delegate_data[delegate.processed.index].data
+        for index, (name, encodings) in zip(call.args, _tensors(context, delegate, plan.name), strict=True):
+            if index in port_at:  # the others are shard boundaries
+                _check_port(port_at[index], name, encodings, plan.name)
+
+
+def _tensors(context: bytes, delegate: Any, method: str) -> list[tuple[str, list[Any]]]:
+    """A graph's inputs and outputs as QNN reports them, in the order in which it binds them."""
+    with opened_context(context, delegate.compile_specs[0].value) as manager:
+        manager.AllocateTensor(method)
+        tensors = [*manager.GetGraphInputs(method), *manager.GetGraphOutputs(method)]
+        return [(tensor.GetName(), tensor.GetEncodings().data.tolist()) for tensor in tensors]
+
+
+def _check_port(port: Port, name: str, encodings: list[Any], method: str) -> None:
+    _require(name.endswith(f"_{port.name}"), f"{method} binds {name} where the runner has {port.name}")
+    if port.encoding:
+        ((scale, offset),) = encodings
+        same = math.isclose(scale, port.encoding.scale, rel_tol=1e-6) and -offset == port.encoding.zero_point
+        _require(same, f"{port.name} of {method} must have the encoding that every other method gives it")

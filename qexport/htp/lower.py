@@ -1,0 +1,115 @@
+"""From a quantized model to a `.pte`: templates, QNN graphs, compiled contexts and the program around them."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as adaptor
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.utils import utils as qnn
+
+from qexport.artifact import QuantizedModel
+from qexport.cache import Entry, digest
+from qexport.errors import QexportError
+from qexport.htp.capture import capture
+from qexport.htp.contract import opened_context
+from qexport.htp.emit import Emitter, Graph
+from qexport.htp.program import Shard, write_program
+from qexport.htp.signature import Signature
+from qexport.htp.template import Template
+from qexport.manifest import Compilation
+from qexport.runner import Target
+from qexport.versions import code_identity
+
+
+def lower(model: QuantizedModel, target: Target, path: Path, advance: Callable[[int, int], None]) -> Compilation:
+    signatures = {name: Signature(model, tokens, target.mask_rank) for name, tokens in target.methods.items()}
+    template_of = functools.cache(functools.partial(_template, model))
+    specs = compile_specs(target)
+    bounds = list(itertools.pairwise([0, *itertools.accumulate(target.shards)]))
+    shards, ops, seconds = [], 0, 0.0
+    for index, (start, stop) in enumerate(bounds):
+        graphs = {}
+        for method, signature in signatures.items():
+            advance(index * (len(signatures) + 1) + len(graphs), len(bounds) * (len(signatures) + 1))
+            emitter = Emitter(model, lambda name, n=signature.length: template_of(model.kind(name), n), signature)
+            graphs[method] = emitter.emit(range(start, stop))
+        ops += sum(len(graph.ops) for graph in graphs.values())
+        began = time.monotonic()
+        context = compile_context(graphs, specs, target.soc)
+        seconds += time.monotonic() - began
+        for graph in graphs.values():
+            graph.ops.clear()  # they hold a copy of the weights
+        shards.append(Shard(context, graphs))
+    if len(shards) > 1:
+        specs = compile_specs(target, max(_spill_fill_bytes(shard.context, specs) for shard in shards))
+    write_program(shards, signatures, specs, _constant_methods(model), path)
+    return Compilation(qnn_ops=ops, compiler_seconds=round(seconds, 1))
+
+
+def _template(model: QuantizedModel, name: str, tokens: int) -> Template:
+    """A template depends on shapes alone, so fine-tunes, chips and weight formats all share it."""
+    decoder, header = model.decoder, model.header
+    key = digest(code_identity(), header.config, header.context, header.kv_bits, name, sorted(header.stages[name].bits), tokens)
+    return Entry("template", key).remember(
+        Template,
+        lambda: capture(
+            name, model.blank_stage(name), decoder.example_inputs(name, tokens, decoder.context - tokens), model.kv_bits
+        ),
+    )
+
+
+def compile_specs(target: Target, spill_fill_bytes: int = 0) -> list[Any]:
+    options = qnn.generate_htp_compiler_spec(
+        use_fp16=False,
+        use_weight_sharing=target.weight_sharing,
+        use_multi_contexts=len(target.shards) > 1,
+    )
+    options.htp_options.max_sf_buf_size = spill_fill_bytes  # shards share one scratch buffer of this size
+    soc = QcomChipset[target.soc]
+    return list(qnn.generate_qnn_executorch_compiler_spec(soc, options, shared_buffer=not target.emulator))
+
+
+def compile_context(graphs: dict[str, Graph], specs: list[Any], soc: str) -> bytes:
+    manager = adaptor.QnnManager(specs[0].value)
+    try:
+        if manager.InitBackend().value or manager.InitContext(list(graphs)).value:
+            raise QexportError(f"QNN could not start a compilation for {soc}. Run `qexport doctor`.")
+        for graph in graphs.values():
+            for stage, op_type, op in graph.ops:
+                if not manager.IsNodeSupportedByBackend([op]):
+                    raise QexportError(
+                        f"QNN rejects the op {op_type} of {stage} on {soc}, and qexport never falls back to the CPU. "
+                        "Use `--recipe 16a8w` with the chip's default cache, whose ops every HTP has."
+                    )
+        context = manager.Compile(list(graphs), [[op for *_, op in graph.ops] for graph in graphs.values()])
+        if not len(context):
+            raise QexportError(
+                f"QNN's compiler gave up on the graphs for {soc}. Try a shorter --prefill or --context, or more --shards."
+            )
+        return bytes(context)
+    finally:
+        manager.Destroy()
+
+
+def _spill_fill_bytes(context: bytes, specs: list[Any]) -> int:
+    with opened_context(context, specs[0].value) as manager:
+        return int(manager.GetSpillFillBufferSize())
+
+
+def _constant_methods(model: QuantizedModel) -> dict[str, int | float]:
+    decoder = model.decoder
+    constants = {
+        "get_n_layers": decoder.depth,
+        "get_kv_io_bit_width": model.kv_bits,
+        "get_logits_scale": model.logits.scale,
+        "get_logits_zero_point": model.logits.zero_point,
+        "get_vocab_size": decoder.vocabulary,
+        "get_max_seq_len": decoder.context,
+        "get_max_context_len": decoder.context,
+    }
+    windows = {decoder.window_of(index) for index in range(decoder.depth)} - {None}
+    return constants | {"get_sliding_window": min(window, decoder.context) for window in windows if window}

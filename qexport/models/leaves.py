@@ -1,0 +1,84 @@
+"""Leaf modules that compute what transformers' do, in forms that become single HTP ops."""
+
+from typing import Any
+
+import scipy.linalg
+import torch
+from torch import Tensor, nn
+
+
+class Projection(nn.Module):
+    """A linear layer as a 1x1 convolution, which the HTP runs faster."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(weight[:, :, None, None])  # [outputs, inputs, 1, 1]
+        self.bias = None if bias is None else nn.Buffer(bias)
+
+    @property
+    def matrix(self) -> Tensor:
+        """A view of the weight: writing to it changes the layer."""
+        return self.weight[:, :, 0, 0]
+
+    def forward(self, states: Tensor) -> Tensor:
+        image = states.unsqueeze(0) if states.dim() == 3 else states
+        image = torch.conv2d(image.permute(0, 3, 1, 2), self.weight).permute(0, 2, 3, 1)
+        states = image.squeeze(0) if states.dim() == 3 else image
+        # A convolution's own bias is an int32 in units of input scale times weight scale, which the
+        # large key biases of Qwen2 can overflow.
+        return states if self.bias is None else states + self.bias
+
+
+class PackedProjection(nn.ModuleDict):
+    """A fused linear layer taken apart, so that each part can have its own precision."""
+
+    def __init__(self, linear: nn.Linear, rows: dict[str, int]) -> None:
+        weights = linear.weight.data.split(list(rows.values()))
+        biases = [None] * len(rows) if linear.bias is None else linear.bias.data.split(list(rows.values()))
+        super().__init__({name: Projection(*part) for name, *part in zip(rows, weights, biases, strict=True)})
+
+    def forward(self, states: Tensor) -> Tensor:
+        return torch.cat([part(states) for part in self.values()], -1)
+
+
+class Norm(nn.Module):
+    """An RMS norm with a stored gain, which lowers to one op."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.eps = original.variance_epsilon if hasattr(original, "variance_epsilon") else original.eps
+        # Ask the module for its gain, since some families store it less one.
+        ones = torch.ones_like(original.weight, dtype=torch.float32)
+        self.weight = nn.Buffer(original(ones).detach() * (1 + self.eps) ** 0.5)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return torch.rms_norm(states, self.weight.shape, self.weight, self.eps)
+
+
+def hadamard(size: int) -> Tensor:
+    """An orthogonal matrix of Hadamard blocks, as large as the powers of two in `size` allow."""
+    block = size & -size
+    matrix = torch.tensor(scipy.linalg.hadamard(block), dtype=torch.float32) / block**0.5
+    # ExecuTorch turns Sylvester's exact matrix into an op that only QNN 2.47 and later have.
+    matrix[0] *= -1
+    return torch.block_diag(*[matrix] * (size // block))
+
+
+def swap_leaves(module: nn.Module, config: Any, head_size: int) -> None:
+    """Replace every linear layer and RMS norm below `module`."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, _projection(name, child, config, head_size))
+        elif type(child).__name__.endswith("RMSNorm"):
+            setattr(module, name, Norm(child))
+        else:
+            swap_leaves(child, config, head_size)
+
+
+def _projection(name: str, linear: nn.Linear, config: Any, head_size: int) -> nn.Module:
+    if name == "qkv_proj":
+        keys = config.num_key_value_heads * head_size
+        return PackedProjection(linear, {"q_proj": linear.out_features - 2 * keys, "k_proj": keys, "v_proj": keys})
+    if name == "gate_up_proj":
+        return PackedProjection(linear, dict.fromkeys(("gate_proj", "up_proj"), linear.out_features // 2))
+    return Projection(linear.weight.data, None if linear.bias is None else linear.bias.data)

@@ -1,0 +1,1 @@
+"""The tables of chips and recipes, and the hardware rules between them."""

@@ -1,0 +1,136 @@
+"""A recipe: how many bits each tensor gets, and how it is rounded."""
+
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+
+from qexport.errors import InputError
+from qexport.quant_recipes.socs import BLOCK_WEIGHTS_FROM, MATMUL_16_BIT_FROM, Soc
+from qexport.schema import AnyCase, Settings, one_of, problems
+from qexport.yamlfile import read_table, read_yaml
+
+FORMAT_VERSION = 1
+BLOCKS = (16, 32, 64, 128)
+HEAD = "lm_head"
+LAYER_RANGE = re.compile(r"(\d{1,4})(?:\s*-\s*(\d{1,4}))?|last\s+(\d{1,4})")
+
+ProjectionName = Annotated[
+    Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"], AnyCase
+]
+AsList = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+
+
+class WeightFormat(Settings):
+    bits: Annotated[int, one_of(4, 8, 16)]
+    block: Annotated[int, one_of(*BLOCKS)] | None = None  # None: one scale for each output channel
+
+    @model_validator(mode="after")
+    def _blocks_are_4_bit(self) -> Self:
+        if self.block and self.bits != 4:
+            raise ValueError("the HTP has blocks for 4-bit weights only; remove `block`")
+        return self
+
+    def fitted(self, columns: int) -> "WeightFormat":
+        """This format with the largest block, up to its own, that divides `columns`; per channel if none does."""
+        blocks = [block for block in BLOCKS if block <= (self.block or 0) and columns % block == 0]
+        return WeightFormat(bits=self.bits, block=max(blocks, default=None))
+
+    def __str__(self) -> str:
+        return f"{self.bits}-bit, " + (f"blocks of {self.block}" if self.block else "per channel")
+
+
+class Override(WeightFormat):
+    projections: Annotated[tuple[ProjectionName, ...], AsList] = ()  # empty: all of them
+    layers: Annotated[tuple[Annotated[str, AnyCase], ...], AsList] = ()  # each "3", "0-3" or "last 2"; empty: all
+
+    @model_validator(mode="after")
+    def _ranges_parse(self) -> Self:
+        for text in self.layers:
+            found = LAYER_RANGE.fullmatch(text)
+            if not found or (found[2] and int(found[2]) < int(found[1])):
+                raise ValueError(f"{text!r} is no range of layers; write 3, 0-3 or `last 2`")
+        return self
+
+    def covers(self, projection: str, layer: int, depth: int) -> bool:
+        if self.projections and projection not in self.projections:
+            return False
+        return not self.layers or any(layer in _layer_range(text, depth) for text in self.layers)
+
+
+def _layer_range(text: str, depth: int) -> range:
+    found = LAYER_RANGE.fullmatch(text)
+    assert found
+    first, last, from_end = found.groups()
+    return range(depth - int(from_end), depth) if from_end else range(int(first), int(last or first) + 1)
+
+
+class Recipe(Settings):
+    format_version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
+    name: str
+    description: str = ""
+    weights: WeightFormat
+    overrides: tuple[Override, ...] = ()  # the last one that covers a projection wins
+    head: WeightFormat = WeightFormat(bits=8)
+    rounding: Annotated[Literal["gptq", "nearest"], AnyCase] = "gptq"
+    rotate: bool = True
+    # For these three, None leaves the choice to calibration (r3) or to the chip.
+    r3: bool | None = None
+    kv_bits: Annotated[int, one_of(8, 16)] | None = None
+    weight_sharing: bool | None = None
+
+    def format_of(self, projection: str, layer: int, depth: int) -> WeightFormat:
+        """The format that the recipe asks for; `fitted` adapts it to the tensor's width."""
+        if projection == HEAD:
+            return self.head
+        return next((item for item in self.overrides[::-1] if item.covers(projection, layer, depth)), self.weights)
+
+    def obstacle(self, soc: Soc) -> str | None:
+        """Why the chip cannot run this recipe, if it cannot."""
+        formats = [self.weights, self.head, *self.overrides]
+        needs = [
+            ("block weights", BLOCK_WEIGHTS_FROM, any(item.block for item in formats)),
+            ("16-bit weights", MATMUL_16_BIT_FROM, any(item.bits == 16 for item in formats)),
+            ("16-bit keys and values", MATMUL_16_BIT_FROM, self.kv_bits == 16),
+        ]
+        return next((f"{what} need HTP V{since} or later" for what, since, used in needs if used and soc.htp < since), None)
+
+
+@functools.cache
+def built_in_recipes() -> dict[str, Recipe]:
+    return {row["name"]: Recipe(**row) for row in read_table(Path(__file__).with_name("recipes.yaml"))}
+
+
+def find_recipe(name_or_path: str) -> Recipe:
+    if recipe := built_in_recipes().get(name_or_path.strip().lower()):
+        return recipe
+    path = Path(name_or_path).expanduser()
+    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
+        raise InputError(
+            f"The recipe {name_or_path!r} is neither a file nor built in. Choose from: {', '.join(built_in_recipes())}."
+        )
+    return read_recipe(path)
+
+
+def read_recipe(path: Path) -> Recipe:
+    document = read_yaml(path, "recipe file")
+    if not isinstance(document.data, dict):
+        raise InputError(f"{path}: a recipe file holds keys such as `base: 16a4w_block` or `weights: {{bits: 8}}`.")
+    fields: dict[str, Any] = {"name": path.stem} | document.data
+    version = str(fields.get("format_version", FORMAT_VERSION))
+    if version.isdecimal() and float(version) > FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}; this qexport reads up to {FORMAT_VERSION}. Upgrade qexport.")
+    if base := fields.pop("base", None):
+        inherited = built_in_recipes().get(str(base).strip().lower())
+        if inherited is None:
+            raise InputError(
+                f"{document.where(('base',))}: the base {base!r} is unknown. Choose from: {', '.join(built_in_recipes())}."
+            )
+        fields = inherited.model_dump(exclude={"description"}) | fields
+    try:
+        return Recipe.model_validate(fields)
+    except ValidationError as error:
+        raise InputError("\n".join(f"{document.where(place)}: {text}" for place, text in problems(error))) from error

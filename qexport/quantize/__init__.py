@@ -1,0 +1,1 @@
+"""Calibration text, weight rounding and activation ranges."""

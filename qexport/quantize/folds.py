@@ -1,0 +1,92 @@
+"""Changes to a stage's weights that leave the float model as it is and make it easier to quantize."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qexport.models.leaves import Projection
+from qexport.models.stages import Embedding, Head, Layer, projections
+
+# No channel is scaled by more than this, so that one that calibration never excited stays harmless.
+LARGEST_SCALING = 1024.0
+
+
+def spread(rows: Tensor) -> Tensor:
+    """An orthogonal transform of the last axis that spreads any one channel over all of them.
+
+    Fixed random signs and then the Hartley transform, which unlike Hadamard's exists for every width.
+    """
+    signs = torch.randint(2, rows.shape[-1:], generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    spectra = (torch.fft.fft(part * signs, norm="ortho") for part in rows.split(4096))
+    return torch.cat([spectrum.real - spectrum.imag for spectrum in spectra])
+
+
+def rotate_residual(stage: nn.Module) -> None:
+    """Rotate the residual stream, whose few huge channels would otherwise set every range (QuaRot's R1).
+
+    An RMS norm without its gain commutes with a rotation, so the gains move into the projections first.
+    """
+    parts = projections(stage)
+    if isinstance(stage, Embedding):
+        stage.table = spread(stage.table)
+    elif isinstance(stage, Head):
+        _rotate_inputs(stage.norm, [stage.lm_head])
+    elif isinstance(stage, Layer):
+        _rotate_inputs(stage.layer.input_layernorm, [parts["q_proj"], parts["k_proj"], parts["v_proj"]])
+        _rotate_inputs(stage.layer.post_attention_layernorm, [parts["gate_proj"], parts["up_proj"]])
+        for writer in (parts["o_proj"], parts["down_proj"]):
+            writer.matrix.copy_(spread(writer.matrix.T).T)
+            if writer.bias is not None:
+                writer.bias.copy_(spread(writer.bias[None])[0])
+
+
+def _rotate_inputs(norm: Any, readers: list[Projection]) -> None:
+    for reader in readers:
+        reader.matrix.copy_(spread(reader.matrix.mul_(norm.weight)))
+    norm.weight.fill_(1.0)
+
+
+def balance_keys(stage: Layer, query_peaks: Tensor, key_peaks: Tensor, rotary: int, interleaved: bool) -> Tensor:
+    """Divide large key channels and multiply the same query channels, until both have like peaks.
+
+    Peaks are [heads, D], after RoPE. The two channels of a RoPE pair mix, so they get one factor.
+    Returns what the keys were divided by.
+    """
+    attention, parts = stage.layer.self_attn, projections(stage)
+    kv_heads, size = key_peaks.shape
+    peaks = torch.stack([query_peaks.view(kv_heads, -1, size).amax(1), key_peaks])
+    channels = torch.arange(size)
+    partners = channels ^ 1 if interleaved else (channels + rotary // 2) % rotary
+    peaks = torch.maximum(peaks, peaks[..., torch.where(channels < rotary, partners, channels)])
+    normed = hasattr(attention, "k_norm")
+    if normed:  # the norm would undo a scaling of the projection, and its gain serves all heads
+        peaks = peaks.amax(1, keepdim=True)
+    factors = _bounded((peaks[1] / peaks[0]).sqrt())
+    if normed:
+        attention.q_norm.weight.mul_(factors[0])
+        attention.k_norm.weight.div_(factors[0])
+    else:
+        _scale_rows(parts["q_proj"], factors.repeat_interleave(len(query_peaks) // kv_heads, 0))
+        _scale_rows(parts["k_proj"], 1 / factors)
+    return factors
+
+
+def balance_values(stage: Layer, value_peaks: Tensor) -> Tensor:
+    """Even out the value channels [heads, D] against `o_proj`. Returns what its inputs were divided by."""
+    parts = projections(stage)
+    factors = _bounded((value_peaks / value_peaks.median()).sqrt())
+    _scale_rows(parts["v_proj"], 1 / factors)
+    columns = factors.repeat_interleave(parts["o_proj"].matrix.shape[1] // factors.numel(), 0).flatten()
+    parts["o_proj"].matrix.mul_(columns)
+    return columns
+
+
+def _bounded(factors: Tensor) -> Tensor:
+    return factors.nan_to_num(1.0).clamp(1 / LARGEST_SCALING, LARGEST_SCALING)
+
+
+def _scale_rows(projection: Projection, factors: Tensor) -> None:
+    projection.matrix.mul_(factors.reshape(-1, 1))
+    if projection.bias is not None:
+        projection.bias.mul_(factors.flatten())

@@ -1,0 +1,65 @@
+"""What a float stage sees on the calibration text."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qexport.models.stages import Layer, projections
+
+# A few tokens, above all the first, have activations hundreds of times the usual size. They count as
+# this many times the median, or they would be all that a Hessian describes.
+LOUDEST_TOKEN = 4.0
+
+
+class Statistics:
+    def __init__(self, with_hessians: bool) -> None:
+        self.with_hessians = with_hessians
+        self.hessians: dict[str, Tensor] = {}  # by the first projection that reads an input
+        self.reads_like: dict[str, str] = {}  # projection -> that first projection
+        self.peaks: dict[str, Tensor] = {}  # "queries", "keys", "values" -> [heads, D]
+        self.first_keys = torch.empty(0)
+        self._last_input: tuple[Tensor, str] | None = None
+
+    @contextmanager
+    def watching(self, stage: nn.Module) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, projection in projections(stage).items():
+                hooks.enter_context(projection.register_forward_pre_hook(functools.partial(self._input, name)))
+            if isinstance(stage, Layer):
+                hooks.enter_context(stage.layer.self_attn.rotate_queries.register_forward_hook(self._queries))
+                hooks.enter_context(stage.register_forward_hook(self._cache))
+            yield
+
+    def _input(self, name: str, module: nn.Module, arguments: tuple[Tensor]) -> None:
+        self.add_input(name, *arguments)
+
+    def add_input(self, name: str, states: Tensor) -> None:
+        if not self.with_hessians:
+            return
+        if self._last_input is None or self._last_input[0] is not states:
+            self._last_input = states, name
+            rows = states.flatten(0, -2)
+            sizes = rows.norm(dim=1, keepdim=True)
+            rows = rows * (LOUDEST_TOKEN * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
+            if name not in self.hessians:
+                self.hessians[name] = torch.zeros(rows.shape[1], rows.shape[1])
+            self.hessians[name].addmm_(rows.T, rows)
+        self.reads_like[name] = self._last_input[1]
+
+    def _queries(self, module: nn.Module, arguments: Any, queries: Tensor) -> None:
+        self._peak("queries", queries)
+
+    def _cache(self, module: nn.Module, arguments: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+        keys, values = outputs[1].transpose(2, 3), outputs[2]
+        self._peak("keys", keys)
+        self._peak("values", values)
+        if not self.first_keys.numel():
+            self.first_keys = keys[0]
+
+    def _peak(self, name: str, states: Tensor) -> None:
+        peaks = states[0].abs().amax(1)
+        self.peaks[name] = torch.maximum(self.peaks.get(name, peaks), peaks)

@@ -1,0 +1,60 @@
+"""What ExecuTorch's stock `qnn_llama_runner` expects of a file, release by release."""
+
+import re
+from typing import Literal
+
+from qexport.errors import InputError
+from qexport.schema import Record
+
+DECODE, PREFILL = "kv_forward", "prefill_forward"
+EVAL_MODES = {"kv": 0, "hybrid": 1}
+
+# The oldest release that reads a mask of each rank. No runner checks the rank: a wrong one is misread.
+OLDEST_RUNNER = {3: "1.1", 4: "1.4"}
+# Releases up to this one are built against this QNN, which refuses a file from a newer compiler.
+LAST_RELEASE_ON_OLD_QNN, OLD_QNN = (1, 4), "2.37"
+
+
+def version_tuple(text: str, what: str = "version") -> tuple[int, int]:
+    found = re.fullmatch(r"v?(\d{1,3})\.(\d{1,3})(\.[\w.+-]*)?", text.strip().lower())
+    if not found:
+        raise InputError(f"The {what} {text!r} is not a version. Write it as major.minor, such as 1.4 or 2.37.")
+    return int(found[1]), int(found[2])
+
+
+def mask_rank(runtime: str | None) -> int:
+    """The rank of the mask that an ExecuTorch release's runner reads."""
+    if runtime is None:
+        return 4
+    release = version_tuple(runtime, "runtime")
+    if release < (1, 1):
+        raise InputError(
+            f"The runtime {runtime} is too old: its runner wants a cache tensor for every head, "
+            "a layout that qexport does not write. Use ExecuTorch 1.1 or later."
+        )
+    return 3 if release < (1, 4) else 4
+
+
+class Target(Record):
+    """Everything that lowering needs besides the quantized model."""
+
+    soc: str
+    mode: Literal["hybrid", "kv"]
+    context: int
+    prefill: int | None  # None in kv mode
+    weight_sharing: bool
+    emulator: bool
+    shards: tuple[int, ...]  # the number of layers in each context
+    mask_rank: int
+
+    @property
+    def methods(self) -> dict[str, int]:
+        """How many tokens each method takes in a call."""
+        return {DECODE: 1} | ({PREFILL: self.prefill} if self.prefill else {})
+
+    def only_target(self) -> "Target":
+        return Target(**{name: getattr(self, name) for name in Target.model_fields})
+
+    def twin(self) -> "Target":
+        """The same ops in a file that the x86 emulator loads."""
+        return self.only_target().model_copy(update={"weight_sharing": False, "emulator": True})

@@ -1,0 +1,52 @@
+"""The quantized model on the host: PT2E's graphs, with every activation and the cache snapped to its encoding."""
+
+import functools
+
+from torch import Tensor
+
+from qexport.artifact import QuantizedModel
+from qexport.htp.pt2e import HostStage
+from qexport.models.slots import host_shape
+from qexport.models.stages import layer_name
+from qexport.runtime.session import RunnerSession
+
+# A larger model's weights are dequantized again for every call.
+RESIDENT_WEIGHTS = 700_000_000
+
+
+class Simulation:
+    def __init__(self, model: QuantizedModel) -> None:
+        self.model = model
+        self._kinds = {name: model.kind(name) for name in model.header.stages}
+        self._graphs: dict[tuple[str, int, int], HostStage] = {}
+        self._floats = lambda name: model.stage(name).floats()
+        if sum(weight.numel() for weight in model.decoder.model.parameters()) <= RESIDENT_WEIGHTS:
+            self._floats = functools.cache(self._floats)
+
+    def session(self, context: int | None = None) -> RunnerSession:
+        """A session in the call length that suits the host. A shorter context makes each call cheaper."""
+        return RunnerSession(self, self.model, *host_shape(context or self.model.decoder.context))
+
+    def __call__(
+        self, tokens: Tensor, masks: list[Tensor], positions: Tensor, keys: list[Tensor], values: list[Tensor]
+    ) -> list[Tensor]:
+        decoder = self.model.decoder
+        (hidden,) = self._run("embedding", tokens)
+        ropes = {name: self._run(name, positions) for name in decoder.ropes}
+        new_keys, new_values = [], []
+        for index in range(decoder.depth):
+            mask, rope = masks[bool(decoder.window_of(index))], ropes[decoder.rope_of(index)]
+            hidden, key, value = self._run(layer_name(index), hidden, mask, *rope, keys[index], values[index])
+            new_keys.append(key)
+            new_values.append(value)
+        return [*self._run("head", hidden), *new_keys, *new_values]
+
+    def _run(self, name: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+        kind, tokens = self._kinds[name], inputs[0].shape[1]
+        slots = inputs[-1].shape[2] if len(inputs) > 1 else 0
+        if (kind, tokens, slots) not in self._graphs:
+            examples = self.model.decoder.example_inputs(kind, tokens, slots)
+            self._graphs[kind, tokens, slots] = HostStage(self.model.blank_stage(kind), examples, self.model.kv_bits)
+        graph = self._graphs[kind, tokens, slots]
+        graph.load(self._floats(name))
+        return graph.simulate(inputs, self.model.header.stages[name].encodings)
