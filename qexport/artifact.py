@@ -72,7 +72,11 @@ def _unpack(packed: Tensor) -> Tensor:
     return torch.cat([(packed << 4) >> 4, packed >> 4], dim=1)
 
 
-def read_stage_header(path: Path) -> StageHeader:
+def read_header(path: Path) -> Header:
+    return Header.model_validate_json(safe_open(path, "pt").metadata()["qexport"])
+
+
+def _read_stage_header(path: Path) -> StageHeader:
     return StageHeader.model_validate_json(safe_open(path, "pt").metadata()["stage"])
 
 
@@ -80,7 +84,7 @@ def join_stages(files: dict[str, Path], decoder: Decoder, kv_bits: int, path: Pa
     config = decoder.config.to_dict()
     for key in ("_name_or_path", "auto_map"):  # neither says anything about the model itself
         config.pop(key, None)
-    headers = {name: read_stage_header(file) for name, file in files.items()}
+    headers = {name: _read_stage_header(file) for name, file in files.items()}
     header = Header(config=config, context=decoder.context, kv_bits=kv_bits, stages=headers)
     tensors = {key: value for file in files.values() for key, value in load_file(file).items()}
     save_file(tensors, path, {"qexport": header.model_dump_json()})
@@ -89,14 +93,26 @@ def join_stages(files: dict[str, Path], decoder: Decoder, kv_bits: int, path: Pa
 class QuantizedModel:
     """Reads the file a stage at a time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, header: Header | None = None) -> None:
         self.path = path
-        self.header = Header.model_validate_json(safe_open(path, "pt").metadata()["qexport"])
+        self.header = header or read_header(path)
         self.kv_bits = self.header.kv_bits
         self.decoder = Decoder.without_weights(AutoConfig.for_model(**self.header.config), self.header.context)
         # The runner writes 65535 for a visible column and 0 for a hidden one.
         self.mask = Encoding.spanning(-max(stage.mask_depth for stage in self.header.stages.values()), 0.0)
         self.logits = self.encoding("head", OUTPUT)
+        self.weights = sum(weight.numel() for weight in self.decoder.model.parameters())
+
+    def first_layers(self, count: int) -> "QuantizedModel":
+        """The model with its head straight after its first layers."""
+        depth = self.decoder.depth
+        config = {
+            key: value[:count] if isinstance(value, list) and len(value) == depth else value
+            for key, value in self.header.config.items()
+        }
+        return QuantizedModel(
+            self.path, self.header.model_copy(update={"config": config | {"num_hidden_layers": count}})
+        )
 
     def encoding(self, stage: str, name: str) -> Encoding:
         return self.header.stages[stage].encodings[name]
@@ -122,7 +138,7 @@ class QuantizedModel:
 
     def kind(self, name: str) -> str:
         """The name of the first stage that runs the same ops as this one."""
-        return next(other for other in self.header.stages if self._ops(other) == self._ops(name))
+        return next(other for other in self.decoder.stage_names if self._ops(other) == self._ops(name))
 
     def blank_stage(self, name: str) -> torch.nn.Module:
         """The stage's module without its values, for tracing."""

@@ -14,6 +14,7 @@ import filelock
 import platformdirs
 from pydantic import BaseModel
 
+RESULT = "result.json"
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -82,10 +83,10 @@ class Entry:
     def remember(self, model: type[Model], build: Callable[[], Model]) -> Model:
         """The entry's one result, built if it is missing or damaged."""
         with self.lock:
-            value = self.read("result.json", model)
+            value = self.read(RESULT, model)
             if value is None:
                 value = build()
-                self.write("result.json", value)
+                self.write(RESULT, value)
             return value
 
     def remove(self) -> None:

@@ -48,6 +48,9 @@ class Encoding(NamedTuple):
         """The nearest values that the encoding can hold."""
         return self._steps(values).mul_(self.scale)
 
+    def clip(self, values: Tensor) -> Tensor:
+        return values.clamp(-self.zero_point * self.scale, self.span - self.zero_point * self.scale)
+
     def _steps(self, values: Tensor) -> Tensor:
         return (values / self.scale).round_().clamp_(-self.zero_point, 2**self.bits - 1 - self.zero_point)
 

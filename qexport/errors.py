@@ -1,10 +1,13 @@
 """The exceptions that qexport raises, each with the exit code of the command line."""
 
+from pathlib import Path
+
 
 class QexportError(Exception):
     """The work failed, for a reason other than the user's input."""
 
     exit_code = 1
+    log: Path | None = None  # the worker's output, if the work had started
 
 
 class InputError(QexportError):

@@ -1,4 +1,117 @@
+"""`manifest.json`: what a bundle is, how it was made and what was checked. Keys are added, never changed."""
+
+from pathlib import PurePosixPath
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from qexport.models.architecture import Architecture
+from qexport.models.source import Source
+from qexport.quant_recipes.recipe import Recipe
+from qexport.runner import Target
 from qexport.schema import Record
+
+FORMAT_VERSION = 1
+MANIFEST, PROGRAM, QUANTIZED, README = "manifest.json", "model.pte", "quantized.safetensors", "README.md"
+
+
+def _inside_bundle(name: str) -> str:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name or "\\" in name:
+        raise ValueError("must be a path inside the bundle")
+    return name
+
+
+class ModelRecord(Source):
+    adapter: Source | None
+    weights_identity: str  # covers the adapter too
+    architecture: Architecture
+
+
+class ExportSettings(Target):
+    htp: int
+    kv_bits: int
+    runtime: str | None
+
+
+class Calibration(Record):
+    source: Literal["file", "task", "sampled"]
+    name: str
+    tokens: int
+    chat_turns: bool
+    fallback_reason: str | None = None  # why the default text was not used
+
+
+class RunnerSetup(Record):
+    decoder_model_version: str
+    eval_mode: int
+    oldest_runner: str
+    stop_tokens: list[int]  # the model's own
+    template_matches: bool  # whether the runner's built-in template is the model's
+
+
 class Compilation(Record):
     qnn_ops: int
     compiler_seconds: float
+
+
+class EmulatorRun(Record):
+    file: Literal["model.pte", "twin", "excerpt"]
+    layers: int
+    prefill_calls: int
+    decode_steps: int
+    first_position: int  # earlier tokens came from the simulation
+    logits_error: float  # relative to the simulation
+    cache_error: float  # the largest of any layer
+
+
+class Verification(Record):
+    summary: str
+    runs: list[EmulatorRun]
+
+
+class Answer(Record):
+    prompt: str
+    float_answer: str
+    quantized_answer: str
+
+
+class Quality(Record):
+    text: str
+    backend: str
+    tokens: int
+    float_perplexity: float
+    perplexity: float
+    perplexity_change: float  # 0.05 is +5%
+    perplexity_change_error: float  # one standard error
+    kl: float
+    kl_by_position: list[float]  # the mean over each 512 positions of the context
+    top1_agreement: float
+    answers: list[Answer] = []
+    loops: bool = False  # a quantized answer repeats itself, and the float one does not
+
+
+class FileRecord(Record):
+    bytes: int
+    sha256: str
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    versions: dict[str, str]
+    model: ModelRecord
+    settings: ExportSettings
+    recipe: Recipe
+    calibration: Calibration
+    runner: RunnerSetup
+    compilation: Compilation
+    verification: Verification | None
+    quality: Quality | None
+    warnings: list[str]
+    seconds: dict[str, float]  # of each stage that was not cached
+    fingerprint: str
+    files: dict[Annotated[str, AfterValidator(_inside_bundle)], FileRecord] = {}
+
+    @property
+    def tokenizer_files(self) -> list[str]:
+        return [name for name in self.files if name not in (PROGRAM, QUANTIZED, README)]

@@ -11,7 +11,9 @@ from qexport.schema import AnyCase, Settings, problems
 MAX_CONTEXT = 32_768
 MAX_TEXT_TOKENS = 262_144
 
-Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), Field(min_length=1)]
+Text = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), Field(min_length=1)
+]
 Mode = Annotated[Literal["hybrid", "kv"], AnyCase]
 
 

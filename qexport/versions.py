@@ -18,5 +18,6 @@ def library_versions() -> dict[str, str]:
 def code_identity() -> str:
     """Part of every cache key. The source is hashed too, since a git install changes under one version number."""
     package = Path(__file__).parent
-    files = sorted(path for pattern in ("*.py", "*.yaml") for path in package.rglob(pattern))
+    folders = ("", "htp", "models", "quant_recipes", "quantize", "runtime")
+    files = sorted(path for folder in folders for path in (package / folder).glob("*.*") if path.is_file())
     return digest(library_versions(), [file_sha256(path) for path in files])

@@ -154,7 +154,9 @@ class Emitter:
         """Emit one stage. An argument that it ignores is never built, since QNN drops unused inputs."""
         template, stage = self.template_of(name), self.model.stage(name)
         values = {key: argument() for key, argument in zip(template.inputs, arguments, strict=True) if key}
-        encodings = dict(stage.encodings) | {template.tensors[key].encoding: item.encoding for key, item in values.items()}
+        encodings = dict(stage.encodings) | {
+            template.tensors[key].encoding: item.encoding for key, item in values.items()
+        }
         exposed = {key: port for key, port in zip(template.outputs, results, strict=True) if port}
 
         def tensor(key: str) -> Any:

@@ -31,4 +31,8 @@ class Emulator:
             for port, argument in zip(signature.inputs, arguments, strict=True)
         ]
         results: list[Any] = self._load(name).execute(codes)
-        return [port.encoding.dequantize(result) for port, result in zip(signature.outputs, results, strict=True) if port.encoding]
+        return [
+            port.encoding.dequantize(result)
+            for port, result in zip(signature.outputs, results, strict=True)
+            if port.encoding
+        ]

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from executorch.backends.qualcomm.utils import utils as qnn
 from qexport.artifact import QuantizedModel
 from qexport.cache import Entry, digest
 from qexport.errors import QexportError
+from qexport.events import Advance
 from qexport.htp.capture import capture
 from qexport.htp.contract import opened_context
 from qexport.htp.emit import Emitter, Graph
@@ -25,7 +25,7 @@ from qexport.runner import Target
 from qexport.versions import code_identity
 
 
-def lower(model: QuantizedModel, target: Target, path: Path, advance: Callable[[int, int], None]) -> Compilation:
+def lower(model: QuantizedModel, target: Target, path: Path, advance: Advance) -> Compilation:
     signatures = {name: Signature(model, tokens, target.mask_rank) for name, tokens in target.methods.items()}
     template_of = functools.cache(functools.partial(_template, model))
     specs = compile_specs(target)
@@ -53,7 +53,9 @@ def lower(model: QuantizedModel, target: Target, path: Path, advance: Callable[[
 def _template(model: QuantizedModel, name: str, tokens: int) -> Template:
     """A template depends on shapes alone, so fine-tunes, chips and weight formats all share it."""
     decoder, header = model.decoder, model.header
-    key = digest(code_identity(), header.config, header.context, header.kv_bits, name, sorted(header.stages[name].bits), tokens)
+    key = digest(
+        code_identity(), header.config, header.context, header.kv_bits, name, sorted(header.stages[name].bits), tokens
+    )
     return Entry("template", key).remember(
         Template,
         lambda: capture(

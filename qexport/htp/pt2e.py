@@ -26,8 +26,7 @@ from qexport.models.stages import stored_name
 
 # Ops that only move values: their output shares the encoding of their inputs.
 MOVES = frozenset(
-    "alias cat chunk clone contiguous embedding expand flatten getitem permute repeat_interleave reshape select "
-    "slice split split_with_sizes squeeze stack to transpose unsqueeze view".split()
+    ["alias", "cat", "chunk", "clone", "contiguous", "embedding", "expand", "flatten", "getitem", "permute", "repeat_interleave", "reshape", "select", "slice", "split", "split_with_sizes", "squeeze", "stack", "to", "transpose", "unsqueeze", "view"]
 )
 CACHE = ("keys", "values")
 

@@ -42,7 +42,9 @@ class Signature:
         self.outputs = [self.logits, *self.new_keys, *self.new_values]
 
     def _cache(self, age: str, name: str, shape: tuple[int, ...]) -> list[Port]:
-        return [Port(f"{age}_{name}_{i}", shape, encoding) for i, encoding in enumerate(self.model.cache_encodings(name))]
+        return [
+            Port(f"{age}_{name}_{i}", shape, encoding) for i, encoding in enumerate(self.model.cache_encodings(name))
+        ]
 
     def mask_of(self, layer: int) -> Port:
         """Without a second mask, the plan has made sure that the window spans the context."""

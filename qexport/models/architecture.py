@@ -122,7 +122,9 @@ def read_architecture(raw: dict[str, Any], model: str) -> Architecture:
         config = _Config.model_validate(family_of(model_type).defaults | raw)
     except ValidationError as error:
         _, problem = next(problems(error))
-        raise InputError(f"{model} ({model_type}) is not a supported architecture: in its config, {problem} {advice}") from error
+        raise InputError(
+            f"{model} ({model_type}) is not a supported architecture: in its config, {problem} {advice}"
+        ) from error
     if other_layers := set(config.layer_types or ()) - {"full_attention", "sliding_attention"}:
         raise InputError(f"{model} ({model_type}) has layers of the type {min(other_layers)!r}. {advice}")
 

@@ -73,7 +73,9 @@ def locate(name: str, revision: str | None = None, config: str = CONFIG) -> tupl
             raise InputError(f"The revision {revision!r} applies to a Hub repository, and {name} is a folder. Drop it.")
         if not (path / config).is_file():
             hint = "Pass its base model, and this folder as --adapter" if (path / ADAPTER_CONFIG).is_file() else None
-            raise InputError(f"The {what} folder {name} has no {config}. {hint or 'Use one that save_pretrained wrote'}.")
+            raise InputError(
+                f"The {what} folder {name} has no {config}. {hint or 'Use one that save_pretrained wrote'}."
+            )
         return Source(location=str(path.resolve())), _read_json(path / config)
 
     repository = short_names().get(name.strip().lower(), name)

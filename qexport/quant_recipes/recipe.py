@@ -40,7 +40,7 @@ class WeightFormat(Settings):
         return WeightFormat(bits=self.bits, block=max(blocks, default=None))
 
     def __str__(self) -> str:
-        return f"{self.bits}-bit, " + (f"blocks of {self.block}" if self.block else "per channel")
+        return f"{self.bits}-bit " + (f"in blocks of {self.block}" if self.block else "per channel")
 
 
 class Override(WeightFormat):
@@ -82,6 +82,14 @@ class Recipe(Settings):
     kv_bits: Annotated[int, one_of(8, 16)] | None = None
     weight_sharing: bool | None = None
 
+    @property
+    def summary(self) -> str:
+        parts = [str(self.weights)]
+        for item in self.overrides:
+            layers = f" in layers {', '.join(item.layers)}" if item.layers else ""
+            parts.append(f"{', '.join(item.projections) or 'everything'}{layers} {item}")
+        return "; ".join([*parts, f"head {self.head}"])
+
     def format_of(self, projection: str, layer: int, depth: int) -> WeightFormat:
         """The format that the recipe asks for; `fitted` adapts it to the tensor's width."""
         if projection == HEAD:
@@ -96,7 +104,9 @@ class Recipe(Settings):
             ("16-bit weights", MATMUL_16_BIT_FROM, any(item.bits == 16 for item in formats)),
             ("16-bit keys and values", MATMUL_16_BIT_FROM, self.kv_bits == 16),
         ]
-        return next((f"{what} need HTP V{since} or later" for what, since, used in needs if used and soc.htp < since), None)
+        return next(
+            (f"{what} need HTP V{since} or later" for what, since, used in needs if used and soc.htp < since), None
+        )
 
 
 @functools.cache

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from qexport.artifact import OUTPUT, R3_WEIGHT, QuantizedStage, join_stages
 from qexport.cache import Entry
 from qexport.encodings import Encoding, QuantizedWeight
+from qexport.events import Advance
 from qexport.htp.pt2e import HostStage
+from qexport.manifest import QUANTIZED
 from qexport.models.architecture import families, family_of
 from qexport.models.leaves import Projection, hadamard
 from qexport.models.slots import host_shape, padded, run_layer
@@ -23,7 +25,6 @@ from qexport.quantize.ranges import Ranges
 from qexport.quantize.rounding import Feedback, round_weight
 from qexport.quantize.statistics import Statistics
 
-RESULT = "quantized.safetensors"
 EIGHT_BITS = WeightFormat(bits=8)
 # R3 costs two small convolutions a layer, so it is used where it shrinks the keys' range by this much.
 R3_GAIN = 1.5
@@ -41,13 +42,11 @@ def prepared_for_rounding(decoder: Decoder, name: str, recipe: Recipe) -> nn.Mod
 
 
 @torch.no_grad()
-def quantize_model(
-    decoder: Decoder, windows: Tensor, recipe: Recipe, entry: Entry, advance: Callable[[int, int], None]
-) -> None:
-    """Write RESULT into a cache entry, going on from the last stage that an earlier run finished."""
+def quantize_model(decoder: Decoder, windows: list[list[int]], recipe: Recipe, entry: Entry, advance: Advance) -> None:
+    """Write QUANTIZED into a cache entry, going on from the last stage that an earlier run finished."""
     quantizer = StageQuantizer(decoder, recipe)
     names = decoder.stage_names
-    done, stream = _resume(entry, names) or (0, windows)
+    done, stream = _resume(entry, names) or (0, torch.tensor(windows))
     for index, name in list(enumerate(names))[done:]:
         advance(index, len(names))
         stage, stream = quantizer.quantize(name, stream)
@@ -56,7 +55,7 @@ def quantize_model(
         with entry.writing(f"{name}.stream") as path:
             save_file({"stream": stream}, path)
         entry.discard(f"{names[index - 1]}.stream")
-    with entry.writing(RESULT) as path:
+    with entry.writing(QUANTIZED) as path:
         join_stages({name: entry.folder / name for name in names}, decoder, quantizer.kv_bits, path)
     for name in (*names, "head.stream"):
         entry.discard(name)

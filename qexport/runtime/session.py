@@ -60,6 +60,11 @@ class RunnerSession:
         # The runner's unused slots hold the code 0, the lowest value there is, and only the mask hides them.
         self.caches = [CacheSlots(decoder, self.columns, fill=-math.inf) for _ in range(decoder.depth)]
 
+    def copy_cache(self, other: "RunnerSession") -> None:
+        self.reset()
+        for cache, source in zip(self.caches, other.caches, strict=True):
+            cache.append(source.keys, source.values, source.filled)
+
     @property
     def cached(self) -> int:
         return self.caches[0].filled

@@ -1,11 +1,13 @@
 """The quantized model on the host: PT2E's graphs, with every activation and the cache snapped to its encoding."""
 
+import copy
 import functools
+from typing import Self
 
 from torch import Tensor
 
 from qexport.artifact import QuantizedModel
-from qexport.htp.pt2e import HostStage
+from qexport.htp.pt2e import CACHE, HostStage
 from qexport.models.slots import host_shape
 from qexport.models.stages import layer_name
 from qexport.runtime.session import RunnerSession
@@ -17,15 +19,23 @@ RESIDENT_WEIGHTS = 700_000_000
 class Simulation:
     def __init__(self, model: QuantizedModel) -> None:
         self.model = model
-        self._kinds = {name: model.kind(name) for name in model.header.stages}
+        self._kinds = {name: model.kind(name) for name in model.decoder.stage_names}
         self._graphs: dict[tuple[str, int, int], HostStage] = {}
         self._floats = lambda name: model.stage(name).floats()
-        if sum(weight.numel() for weight in model.decoder.model.parameters()) <= RESIDENT_WEIGHTS:
+        self._rounds = True
+        if model.weights <= RESIDENT_WEIGHTS:
             self._floats = functools.cache(self._floats)
 
     def session(self, context: int | None = None) -> RunnerSession:
         """A session in the call length that suits the host. A shorter context makes each call cheaper."""
-        return RunnerSession(self, self.model, *host_shape(context or self.model.decoder.context))
+        longest = self.model.decoder.context
+        return RunnerSession(self, self.model, *host_shape(min(context or longest, longest)))
+
+    def without_activation_rounding(self) -> Self:
+        """The same weights with float activations. The cache is still clipped, for the sake of its unused slots."""
+        other = copy.copy(self)
+        other._rounds = False
+        return other
 
     def __call__(
         self, tokens: Tensor, masks: list[Tensor], positions: Tensor, keys: list[Tensor], values: list[Tensor]
@@ -49,4 +59,7 @@ class Simulation:
             self._graphs[kind, tokens, slots] = HostStage(self.model.blank_stage(kind), examples, self.model.kv_bits)
         graph = self._graphs[kind, tokens, slots]
         graph.load(self._floats(name))
-        return graph.simulate(inputs, self.model.header.stages[name].encodings)
+        encodings = self.model.header.stages[name].encodings
+        if self._rounds:
+            return graph.simulate(inputs, encodings)
+        return graph.run(inputs, lambda key, values: encodings[key].clip(values) if key in CACHE else values)

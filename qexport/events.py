@@ -1,0 +1,46 @@
+"""What long-running work tells its caller."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Sent when a stage starts, as it advances, and with `finished` set when it ends."""
+
+    stage: str
+    done: int = 0
+    total: int = 0  # 0 where the length is not known
+    finished: bool = False
+    cached: bool = False  # the stage finished without work
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A line that the user should see."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The next piece of an answer."""
+
+    text: str
+
+
+Event = Progress | Notice | Generated
+Listener = Callable[[Event], None]
+Advance = Callable[[int, int], None]  # done, total
+
+
+def ignore(event: Event) -> None:
+    pass
+
+
+@contextmanager
+def stage(listener: Listener, name: str) -> Iterator[Advance]:
+    listener(Progress(name))
+    yield lambda done, total: listener(Progress(name, done, total))
+    listener(Progress(name, finished=True))

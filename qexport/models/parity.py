@@ -1,0 +1,50 @@
+"""Compares the wrapped float model with the one that transformers runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from qexport.errors import GateError
+from qexport.models.architecture import families
+from qexport.models.slots import HOST_CALL, host_shape, run_layer
+from qexport.models.stages import Decoder, layer_name
+
+TOKENS = 64
+TOLERANCE = 2e-3  # float32 sums in another order stay a hundred times below this
+LOGIT_ROWS = 64
+
+
+@torch.no_grad()
+def check_parity(decoder: Decoder, stage: Callable[[str], Any]) -> float:
+    """Run the context's first and last positions through `stage`s in several calls; return the worst relative error."""
+    # An unlisted family may mask by distance in some way of its own, which only the whole context shows.
+    length = min(TOKENS, decoder.context) if decoder.config.model_type in families() else decoder.context
+    positions = torch.arange(length)
+    positions[length // 2 :] += decoder.context - length
+    tokens = torch.randint(decoder.vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
+    rows = torch.linspace(0, length - 1, min(length, LOGIT_ROWS)).long()
+    expected = decoder.model(
+        tokens, position_ids=positions[None], attention_mask=torch.ones_like(tokens), logits_to_keep=rows
+    ).logits
+
+    advice = (
+        f"qexport does not reproduce this {decoder.config.model_type!r} model; `qexport models` lists the families."
+    )
+    try:
+        (hidden,) = stage("embedding")(tokens)
+        ropes = {name: stage(name)(positions[None]) for name in decoder.ropes}
+        shape = host_shape(length, min(HOST_CALL, length // 2))
+        for index in range(decoder.depth):
+            hidden = run_layer(stage(layer_name(index)), decoder, index, hidden, ropes[decoder.rope_of(index)], shape)
+        (logits,) = stage("head")(hidden[:, rows])
+    except (TypeError, AttributeError, ValueError) as error:
+        raise GateError(f"The model's layers do not run with a static cache ({error}). {advice}") from error
+
+    errors = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1))[0]
+    if not errors.max() <= TOLERANCE:
+        position = int(positions[rows[errors.argmax()]])
+        raise GateError(
+            f"The wrapped float model differs from the original by {errors.max():.2%} at position {position}. {advice}"
+        )
+    return float(errors.max())

@@ -1,0 +1,75 @@
+"""How the device's runner will tokenize and stop, and where that differs from transformers."""
+
+from pathlib import Path
+
+from qexport.models.architecture import Family
+from qexport.models.tokenizer import Tokenizer
+from qexport.schema import Settings
+from qexport.yamlfile import read_table
+
+PROMPT = "What is 2 + 2?"
+SAMPLES = (
+    "The quick brown fox doesn't jump 1,234.5 times.",
+    "  def add(a, b):\n\treturn a + b\n\n",
+    "Größe, naïve café, 你好, привет 🙂",
+)
+
+
+class RunnerPrompt(Settings):
+    text: str
+    stop: str | None = None
+    window_mask: bool = False
+
+
+def runner_prompts() -> dict[str, RunnerPrompt]:
+    table = read_table(Path(__file__).with_name("runner_prompts.yaml"))
+    return {name: RunnerPrompt(**row) for name, row in table.items()}
+
+
+def choose_version(tokenizer: Tokenizer, family: Family) -> tuple[str, bool]:
+    """The decoder_model_version whose template is closest to the model's, and whether it is the same."""
+    own = tokenizer.chat_text(PROMPT) if tokenizer.has_chat else PROMPT
+    if tokenizer.prefix:  # the runner adds the BOS itself
+        own = own.removeprefix(tokenizer.inner.bos_token)
+    texts = {
+        name: row.text.format(prompt=PROMPT)
+        for name, row in runner_prompts().items()
+        if row.window_mask == family.window_mask
+    }
+
+    def closeness(name: str) -> tuple[bool, int, bool]:
+        # A template that only adds a system turn or white space still has the right markers and stop token.
+        shared = texts[name].strip()
+        return texts[name] == own, len(shared) if shared in own else 0, name == family.runner
+
+    version = max(texts, key=lambda name: (*closeness(name), own.endswith(texts[name])))
+    return version, texts[version] == own
+
+
+def differences(tokenizer: Tokenizer, shipped: Path, version: str) -> list[str]:
+    """Load the shipped tokenizer with the runtime's own library, and compare."""
+    from pytorch_tokenizers import CppHFTokenizer
+
+    device = CppHFTokenizer()
+    try:
+        device.load(str(shipped))
+        texts = [*SAMPLES, *([tokenizer.chat_text(PROMPT)] if tokenizer.has_chat else [])]
+        encoded = {text: device.encode(text) for text in texts}
+        with_bos = device.encode(PROMPT, bos=1)
+        stop = runner_prompts()[version].stop
+        stops = {device.eos_tok(), *(device.encode(stop)[:1] if stop else [])}
+    except RuntimeError as error:
+        return [f"The runtime's tokenizer library cannot use this tokenizer ({error})."]
+
+    found = [
+        f"The runtime's tokenizer gives other ids than transformers for {text!r}. Pass a tokenized prompt."
+        for text, ids in encoded.items()
+        if ids != tokenizer.encode(text)
+    ][:1]
+    if (bos := with_bos[: len(with_bos) - len(device.encode(PROMPT))]) != tokenizer.prefix:
+        found.append(
+            f"The runner starts a prompt with {bos}, and transformers with {tokenizer.prefix}. Pass a tokenized prompt."
+        )
+    if stops != set(tokenizer.stop_tokens()):
+        found.append(f"The runner stops at the tokens {sorted(stops)}, and transformers at {tokenizer.stop_tokens()}.")
+    return found

@@ -1,0 +1,60 @@
+"""Calibration text as windows of tokens, and the text held out from it."""
+
+import itertools
+from pathlib import Path
+from typing import Literal
+
+from qexport.errors import InputError
+from qexport.manifest import Calibration
+from qexport.models.tokenizer import Tokenizer
+from qexport.quantize.sampling import seeds
+from qexport.schema import Record
+from qexport.textfile import read_corpus
+
+HELD_OUT_TOKENS = 16_384
+HELD_OUT_SHARE = 8  # of a short text, one part in this many is held out
+TURN_TOKENS = 128
+
+
+class Corpus(Record):
+    calibration: Calibration
+    windows: list[list[int]]  # each as long as the context
+    held_out: list[int] = []
+
+
+def corpus_from_text(
+    text: str, source: Literal["file", "task"], name: str, tokenizer: Tokenizer, wanted: int, context: int
+) -> Corpus:
+    tokens = tokenizer.first_tokens(text, wanted + HELD_OUT_TOKENS)
+    count = min(wanted, len(tokens) - len(tokens) // HELD_OUT_SHARE) // context
+    if not count:
+        needed = context * HELD_OUT_SHARE // (HELD_OUT_SHARE - 1)
+        raise InputError(
+            f"The calibration text {name} is too short: it has {len(tokens)} tokens, and a context of {context} "
+            f"needs {needed}. Give a longer text or a shorter --context."
+        )
+    windows = []
+    for index in range(count):
+        part = tokens[index * context : (index + 1) * context]
+        # The template's special tokens set some of the widest ranges, so every second window is a chat.
+        chat = _as_chat(part, tokenizer) if tokenizer.has_chat and index % 2 == 0 else tokenizer.prefix
+        windows.append((chat + part)[:context])
+    calibration = Calibration(source=source, name=name, tokens=count * context, chat_turns=tokenizer.has_chat)
+    return Corpus(calibration=calibration, windows=windows, held_out=tokens[count * context :])
+
+
+def _as_chat(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+    """A conversation in which the user quotes a passage and the assistant gives the next, longer one."""
+    step = max(4, min(TURN_TOKENS, len(tokens) // 4))
+    turns = []
+    for start, instruction in zip(range(0, len(tokens), step), itertools.cycle(seeds("instructions"))):
+        quote, answer = tokens[start : start + step // 4], tokens[start + step // 4 : start + step]
+        turns += [f"{instruction}\n\n{tokenizer.decode(quote)}", tokenizer.decode(answer)]
+    return tokenizer.encode(tokenizer.chat_text(*turns))
+
+
+def evaluation_windows(file: Path, tokenizer: Tokenizer, count: int, context: int) -> list[list[int]]:
+    tokens = tokenizer.first_tokens(read_corpus(file, "evaluation text"), count)
+    if len(tokens) < 2:
+        raise InputError(f"The evaluation text {file} is too short: it has {len(tokens)} token. Give a few pages.")
+    return tokenizer.windows(tokens, context)

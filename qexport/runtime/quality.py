@@ -1,0 +1,114 @@
+"""What quantization cost: perplexity, KL divergence and answers, against the float model."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qexport.artifact import Header
+from qexport.errors import GateError
+from qexport.events import Advance
+from qexport.manifest import Answer, Quality
+from qexport.models.slots import HOST_CALL
+from qexport.models.stages import layer_index
+from qexport.models.tokenizer import Tokenizer
+from qexport.runtime.session import Session, greedy
+
+PROMPTS = ("What is the capital of France?", "Write a Python one-liner that reverses a string.", "Why is the sky blue?")
+ANSWER_TOKENS = 24
+ANSWER_CONTEXT = 128
+HIGH_KL = 0.15
+POSITION_BAND = 512
+# Neighbouring tokens' errors are correlated, so the standard error is that of means over runs of this length.
+RUN = 32
+
+
+def compare(
+    reference: Session, other: Session, windows: list[list[int]], text: str, backend: str, advance: Advance
+) -> Quality:
+    scores, done, total = [], 0, sum(map(len, windows))
+    step = other.stride * max(1, HOST_CALL // other.stride)
+    for window in windows:
+        reference.reset()
+        other.reset()
+        for start in range(0, len(window), step):
+            advance(done + start, total)
+            part, following = window[start : start + step], window[start + 1 : start + step + 1]
+            scores.append(_score(reference.feed(part), other.feed(part), following, start))
+        done += len(window)
+
+    position, kl, agrees, float_loss, loss = torch.cat(scores).double().T
+    gap = (loss - float_loss)[loss.isfinite()]
+    runs = torch.stack([run.mean() for run in gap.split(max(1, min(RUN, len(gap) // 8)))])
+    bands = position // POSITION_BAND
+    return Quality(
+        text=text,
+        backend=backend,
+        tokens=total,
+        float_perplexity=float(float_loss.nanmean().exp()),
+        perplexity=float(loss.nanmean().exp()),
+        perplexity_change=float(gap.mean().expm1()),
+        perplexity_change_error=float(gap.mean().exp() * runs.std(correction=len(runs) > 1) / math.sqrt(len(runs))),
+        kl=float(kl.mean()),
+        kl_by_position=[float(kl[bands == band].mean()) for band in bands.unique()],
+        top1_agreement=float(agrees.mean()),
+    )
+
+
+def _score(expected: Tensor, actual: Tensor, following: list[int], start: int) -> Tensor:
+    """A row for each token. The last of a window has no successor, and NaN for its two losses."""
+    expected, actual = expected.log_softmax(-1), actual.log_softmax(-1)
+    losses = torch.full((2, len(expected)), math.nan)
+    rows = torch.arange(len(following))
+    losses[0, rows], losses[1, rows] = -expected[rows, following], -actual[rows, following]
+    kl = (expected - actual).mul_(expected.exp()).sum(-1)
+    return torch.stack([torch.arange(len(expected)) + start, kl, expected.argmax(-1) == actual.argmax(-1), *losses], 1)
+
+
+def with_answers(quality: Quality, reference: Session, other: Session, tokenizer: Tokenizer) -> Quality:
+    answers, loops = [], False
+    for text in PROMPTS:
+        prompt = tokenizer.prompt(text)
+        if (room := min(ANSWER_TOKENS, other.context - len(prompt))) > 0:
+            exact, rounded = ([*greedy(one, prompt, room, set(tokenizer.stop_tokens()))] for one in (reference, other))
+            answers.append(
+                Answer(prompt=text, float_answer=tokenizer.decode(exact), quantized_answer=tokenizer.decode(rounded))
+            )
+            loops |= is_loop(rounded) and not is_loop(exact)
+    return quality.model_copy(update={"answers": answers, "loops": loops})
+
+
+def is_loop(tokens: list[int]) -> bool:
+    """Whether the text ends in at least three rounds, and twelve tokens, of one phrase."""
+    for period in range(1, len(tokens) // 3 + 1):
+        length = max(12, 3 * period)
+        if len(tail := tokens[-length:]) == length and tail[period:] == tail[:-period]:
+            return True
+    return False
+
+
+def judge(quality: Quality, model: Header, max_kl: float) -> list[str]:
+    """Raise for a broken model; return the warnings for a doubtful one."""
+    if not quality.kl <= max_kl:
+        raise GateError(
+            f"The quantized model is too far from float: its KL on {quality.text} is {quality.kl:.3g}, and --max-kl "
+            f"is {max_kl:g}. No bundle was written. {_advice(model)}"
+        )
+    faults = [f"its KL is {quality.kl:.3g}"] * (quality.kl > HIGH_KL)
+    faults += ["it repeats itself where the float model does not"] * quality.loops
+    return [f"The quantized model is doubtful: {' and '.join(faults)}. {_advice(model)}"] if faults else []
+
+
+def _advice(model: Header) -> str:
+    stages = model.stages
+    worst = sorted((name for name in stages if layer_index(name) is not None), key=lambda name: -stages[name].loss)[:3]
+    losses = ", ".join(f"{name} ({stages[name].loss:.1%})" for name in worst)
+    bits = min(bits for name in worst for bits in stages[name].bits.values())
+    if bits == 4:
+        layers = ", ".join(str(layer_index(name)) for name in worst)
+        cure = f"--recipe 16a8w, or a recipe file with `overrides: [{{layers: [{layers}], bits: 8}}]`"
+    elif model.kv_bits == 8:
+        cure = "a recipe file with `base: 16a8w` and `r3: true`, or on V73 and later `kv_bits: 16`"
+    else:
+        cure = "--recipe 16a16w, or --calib with text like the evaluation's"
+    return f"The layers that lose most are {losses}. Try {cure}."
