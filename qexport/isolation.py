@@ -7,6 +7,7 @@ gives its memory back when it ends, and a crash in native code becomes a message
 import contextlib
 import ctypes
 import errno
+import gc
 import importlib
 import multiprocessing
 import os
@@ -89,7 +90,13 @@ def serve(descriptor: int, parent: int) -> None:
 
     def work() -> Any:
         module, _, name = function.partition(":")
-        return getattr(importlib.import_module(module), name)(*arguments, caller.send)
+        # The libraries' objects live for good. Collecting among them slows the import and every later
+        # collection, and makes each fork copy their pages.
+        gc.disable()
+        target = getattr(importlib.import_module(module), name)
+        gc.freeze()
+        gc.enable()
+        return target(*arguments, caller.send)
 
     caller.send(_attempt(work))
 

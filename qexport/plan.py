@@ -245,9 +245,7 @@ def host_warnings(plan: Plan) -> list[str]:
     needed, free = plan.estimates.host_memory_bytes, psutil.virtual_memory().available
     if needed > free:
         warnings.append(f"The export needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free.")
-    folders = (
-        next(part for part in (path, *path.parents) if os.path.exists(part)) for path in (Path(plan.out), cache_root())
-    )
+    folders = (next(filter(os.path.exists, (path, *path.parents))) for path in (Path(plan.out), cache_root()))
     needed, free = plan.estimates.disk_bytes, min(shutil.disk_usage(folder).free for folder in folders)
     if needed > free:
         warnings.append(f"The export needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free.")

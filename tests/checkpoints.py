@@ -11,6 +11,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+WORDS = "the river stone carries light over seven quiet hills and 42 boats wait for rain, Größe 你好 why not?"
 VOCABULARY = 320
 TINY = {
     "hidden_size": 64,
@@ -29,10 +30,7 @@ TINY = {
 
 def prose(words=3000, seed=0):
     rng = random.Random(seed)
-    known = (
-        ["the", "river", "stone", "carries", "light", "over", "seven", "quiet", "hills", "and", "42", "boats", "wait", "for", "rain,", "Größe", "你好", "why", "not?"]
-    )
-    return "\n".join(" ".join(rng.choices(known, k=12)) + "." for _ in range(words // 12)) + "\n"
+    return "\n".join(" ".join(rng.choices(WORDS.split(), k=12)) + "." for _ in range(words // 12)) + "\n"
 
 
 def make_tokenizer(chat_template=CHATML):

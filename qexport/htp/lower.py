@@ -27,7 +27,7 @@ from qexport.versions import code_identity
 
 def lower(model: QuantizedModel, target: Target, path: Path, advance: Advance) -> Compilation:
     signatures = {name: Signature(model, tokens, target.mask_rank) for name, tokens in target.methods.items()}
-    template_of = functools.cache(functools.partial(_template, model))
+    template_of = functools.cache(functools.partial(template_for, model))
     specs = compile_specs(target)
     bounds = list(itertools.pairwise([0, *itertools.accumulate(target.shards)]))
     shards, ops, seconds = [], 0, 0.0
@@ -50,7 +50,7 @@ def lower(model: QuantizedModel, target: Target, path: Path, advance: Advance) -
     return Compilation(qnn_ops=ops, compiler_seconds=round(seconds, 1))
 
 
-def _template(model: QuantizedModel, name: str, tokens: int) -> Template:
+def template_for(model: QuantizedModel, name: str, tokens: int) -> Template:
     """A template depends on shapes alone, so fine-tunes, chips and weight formats all share it."""
     decoder, header = model.decoder, model.header
     key = digest(
@@ -90,7 +90,8 @@ def compile_context(graphs: dict[str, Graph], specs: list[Any], soc: str) -> byt
         context = manager.Compile(list(graphs), [[op for *_, op in graph.ops] for graph in graphs.values()])
         if not len(context):
             raise QexportError(
-                f"QNN's compiler gave up on the graphs for {soc}. Try a shorter --prefill or --context, or more --shards."
+                f"QNN's compiler gave up on the graphs for {soc}. "
+                "Try a shorter --prefill or --context, or more --shards."
             )
         return bytes(context)
     finally:
@@ -104,7 +105,7 @@ def _spill_fill_bytes(context: bytes, specs: list[Any]) -> int:
 
 def _constant_methods(model: QuantizedModel) -> dict[str, int | float]:
     decoder = model.decoder
-    constants = {
+    constants: dict[str, int | float] = {
         "get_n_layers": decoder.depth,
         "get_kv_io_bit_width": model.kv_bits,
         "get_logits_scale": model.logits.scale,
@@ -113,5 +114,6 @@ def _constant_methods(model: QuantizedModel) -> dict[str, int | float]:
         "get_max_seq_len": decoder.context,
         "get_max_context_len": decoder.context,
     }
-    windows = {decoder.window_of(index) for index in range(decoder.depth)} - {None}
-    return constants | {"get_sliding_window": min(window, decoder.context) for window in windows if window}
+    if decoder.window:
+        constants["get_sliding_window"] = min(decoder.window, decoder.context)
+    return constants

@@ -25,9 +25,11 @@ from qexport.encodings import Encoding
 from qexport.models.stages import stored_name
 
 # Ops that only move values: their output shares the encoding of their inputs.
-MOVES = frozenset(
-    ["alias", "cat", "chunk", "clone", "contiguous", "embedding", "expand", "flatten", "getitem", "permute", "repeat_interleave", "reshape", "select", "slice", "split", "split_with_sizes", "squeeze", "stack", "to", "transpose", "unsqueeze", "view"]
-)
+MOVES = {
+    *("alias", "clone", "contiguous", "to", "embedding", "expand", "repeat_interleave", "permute", "transpose"),
+    *("flatten", "reshape", "squeeze", "unsqueeze", "view"),
+    *("cat", "stack", "chunk", "getitem", "select", "slice", "split", "split_with_sizes"),
+}
 CACHE = ("keys", "values")
 
 

@@ -51,7 +51,8 @@ def load_model(source: Source, adapter: Source | None = None) -> Any:
         )
     except pickle.UnpicklingError as error:
         raise InputError(
-            f"The weights in {folder} hold more than tensors, and loading them would run code. Save them as safetensors."
+            f"The weights in {folder} hold more than tensors, and loading them would run code. "
+            "Save them as safetensors."
         ) from error
     faults = {
         "lacks": report["missing_keys"],
@@ -71,7 +72,8 @@ def _refuse_tensors(source: Source, fault: str, names: list[str]) -> None:
     if names:
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         raise InputError(
-            f"{source.location} {fault} tensors {', '.join(names[:3])}{more}. Check that its weights and config belong together."
+            f"{source.location} {fault} tensors {', '.join(names[:3])}{more}. "
+            "Check that its weights and config belong together."
         )
 
 

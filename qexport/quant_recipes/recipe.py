@@ -137,7 +137,8 @@ def read_recipe(path: Path) -> Recipe:
         inherited = built_in_recipes().get(str(base).strip().lower())
         if inherited is None:
             raise InputError(
-                f"{document.where(('base',))}: the base {base!r} is unknown. Choose from: {', '.join(built_in_recipes())}."
+                f"{document.where(('base',))}: the base {base!r} is unknown. "
+                f"Choose from: {', '.join(built_in_recipes())}."
             )
         fields = inherited.model_dump(exclude={"description"}) | fields
     try:

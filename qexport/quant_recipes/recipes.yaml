@@ -1,9 +1,9 @@
 # The built-in recipes, in the format of a recipe file. Activations are always 16-bit.
 - name: 16a4w_block
-  description: 4-bit weights in blocks of 32, with the most sensitive projections at 8 bits
-  weights: {bits: 4, block: 32}
+  description: 4-bit weights in blocks of 16, with the most sensitive projections at 8 bits
+  weights: {bits: 4, block: 16}
   overrides:
-    - {projections: [v_proj, down_proj], bits: 8}
+    - {projections: [k_proj, v_proj, down_proj], bits: 8}
 - name: 16a8w
   description: 8-bit weights per channel; closest to float for their size
   weights: {bits: 8}

@@ -80,7 +80,7 @@ class StageQuantizer:
         self._graphs: dict[Hashable, HostStage] = {}
 
     def quantize(self, name: str, stream: Tensor) -> tuple[QuantizedStage, Tensor]:
-        """`stream` is [windows, context] tokens or [windows, context, width] states; returns what the next stage reads."""
+        """`stream` holds each calibration window as tokens or hidden states. Returns it as the next stage reads it."""
         stage = prepared_for_rounding(self.decoder, name, self.recipe)
         if isinstance(stage, Embedding):
             return self._embedding(stage, stream)

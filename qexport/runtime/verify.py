@@ -137,7 +137,8 @@ def _check(what: str, actual: Tensor, expected: Tensor, unrounded: Tensor) -> fl
     if not error <= allowed:
         raise GateError(
             f"The compiled model does not match the simulation. The first to diverge are {what}: off by {error:.1%}, "
-            f"where rounding explains {allowed:.1%}. QNN may have miscompiled this shape: try another --prefill or --context."
+            f"where rounding explains {allowed:.1%}. QNN may have miscompiled this shape: "
+            "try another --prefill or --context."
         )
     return error
 
