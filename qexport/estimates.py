@@ -44,8 +44,8 @@ def _layer_bytes(model: Architecture, recipe: Recipe) -> list[int]:
     ]
 
 
-def _embedding_bytes(model: Architecture) -> int:
-    return _matrix_bytes(model.vocabulary, model.width, WeightFormat(bits=8))
+def _embedding_bytes(model: Architecture, recipe: Recipe) -> int:
+    return _matrix_bytes(model.vocabulary, model.width, WeightFormat(bits=recipe.embedding_bits))
 
 
 def _head_bytes(model: Architecture, recipe: Recipe) -> int:
@@ -55,7 +55,7 @@ def _head_bytes(model: Architecture, recipe: Recipe) -> int:
 def split_into_shards(model: Architecture, recipe: Recipe, copies: int, count: int | None) -> tuple[int, ...]:
     """The number of layers in each shard, such that the largest shard is as small as it can be."""
     sizes = _layer_bytes(model, recipe)
-    sizes[0] += _embedding_bytes(model)
+    sizes[0] += _embedding_bytes(model, recipe)
     sizes[-1] += _head_bytes(model, recipe)
     before = [0, *itertools.accumulate(sizes)]
     # best[n]: the split of the first n layers into the shards so far, as (their bytes, largest first; their lengths)
@@ -77,7 +77,7 @@ def split_into_shards(model: Architecture, recipe: Recipe, copies: int, count: i
 def estimate(model: Architecture, recipe: Recipe, target: Target, calibration_tokens: int) -> Estimates:
     methods = len(target.methods)
     per_token = sum(_layer_bytes(model, recipe)) + _head_bytes(model, recipe)
-    weights = per_token + _embedding_bytes(model)
+    weights = per_token + _embedding_bytes(model, recipe)
     code = methods * (model.layers * model.heads * CODE_BYTES_PER_HEAD + model.weights * CODE_BYTES_PER_WEIGHT)
     file = int(weights * (1 if target.weight_sharing else methods) + code)
     cache = 2 * model.layers * model.kv_heads * model.head_size * target.context * (recipe.kv_bits or 16) // 8

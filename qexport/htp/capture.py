@@ -13,24 +13,35 @@ import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as adaptor
 import numpy as np
 import torch
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.builders.node_visitor import dq_ops
 from executorch.backends.qualcomm.builders.node_visitor_manager import get_node_visitors
 from executorch.backends.qualcomm.partition.utils import get_skip_decomp_table
-from executorch.backends.qualcomm.utils.constants import QCOM_QUANTIZED_IO
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS, QCOM_QUANTIZED_IO
 from executorch.exir import EdgeCompileConfig, to_edge
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from qexport.cache import Entry, digest
 from qexport.encodings import Encoding
 from qexport.errors import QexportError
-from qexport.htp.pt2e import PreparedStage
+from qexport.htp.pt2e import PreparedStage, trace
 from qexport.htp.template import Op, Parameter, Template, TensorSpec
+from qexport.versions import code_identity
 
 # Far enough apart that no pass takes two markers for one scale.
 MARKER_STEP = 2.0**-10
 
 
 def capture(name: str, stage: nn.Module, inputs: tuple[Tensor, ...], kv_bits: int) -> Template:
-    prepared = PreparedStage(stage, inputs, kv_bits)
+    """Cached by the traced ops and shapes, so fine-tunes, chips and weight formats all share a template."""
+    traced = trace(stage, inputs)
+    values = (node.meta.get("val") for node in traced.graph.nodes)
+    shapes = [list(value.shape) for value in values if isinstance(value, Tensor)]
+    entry = Entry("template", digest(code_identity(), traced.code, shapes, kv_bits))
+    return entry.remember(Template, lambda: _capture(name, PreparedStage(traced, kv_bits), inputs))
+
+
+def _capture(name: str, prepared: PreparedStage, inputs: tuple[Tensor, ...]) -> Template:
     names = [*prepared.sources, *prepared.weights]
     markers = {name: (index + 1) * MARKER_STEP for index, name in enumerate(names)}
     graph = prepared.converted({name: Encoding(markers[name], 1) for name in prepared.sources})
@@ -65,7 +76,12 @@ def _run_passes(program: ExportedProgram) -> ExportedProgram:
     config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=get_skip_decomp_table())
     program = to_edge(program, compile_config=config).exported_program()
     program = passes.transform_for_to_edge_pipeline(program)
-    for node in _boundary(program):
+    for node in program.graph.nodes:  # moves, and the parts of a decomposed op, keep their input's encoding
+        if node.op == "call_function" and node.all_input_nodes and node.target not in dq_ops:
+            inherited = node.all_input_nodes[0].meta.get(QCOM_QUANT_ATTRS)
+            if inherited and not node.meta.get(QCOM_QUANT_ATTRS):
+                node.meta[QCOM_QUANT_ATTRS] = inherited
+    for node in _arguments(program) + _results(program):
         node.meta[QCOM_QUANTIZED_IO] = True
     passes.transform_for_preprocess_pipeline(program)
     return program
@@ -79,10 +95,6 @@ def _arguments(program: ExportedProgram) -> list[fx.Node]:
 def _results(program: ExportedProgram) -> list[fx.Node]:
     results: Any = program.graph.output_node().args[0]
     return list(results)
-
-
-def _boundary(program: ExportedProgram) -> list[fx.Node]:
-    return _arguments(program) + _results(program)
 
 
 class _RecordedOp:

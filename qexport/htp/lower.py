@@ -11,7 +11,6 @@ from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils as qnn
 
 from qexport.artifact import QuantizedModel
-from qexport.cache import Entry, digest
 from qexport.errors import QexportError
 from qexport.events import Advance
 from qexport.htp.capture import capture
@@ -22,7 +21,6 @@ from qexport.htp.signature import Signature
 from qexport.htp.template import Template
 from qexport.manifest import Compilation
 from qexport.runner import Target
-from qexport.versions import code_identity
 
 
 def lower(model: QuantizedModel, target: Target, path: Path, advance: Advance) -> Compilation:
@@ -51,17 +49,8 @@ def lower(model: QuantizedModel, target: Target, path: Path, advance: Advance) -
 
 
 def template_for(model: QuantizedModel, name: str, tokens: int) -> Template:
-    """A template depends on shapes alone, so fine-tunes, chips and weight formats all share it."""
-    decoder, header = model.decoder, model.header
-    key = digest(
-        code_identity(), header.config, header.context, header.kv_bits, name, sorted(header.stages[name].bits), tokens
-    )
-    return Entry("template", key).remember(
-        Template,
-        lambda: capture(
-            name, model.blank_stage(name), decoder.example_inputs(name, tokens, decoder.context - tokens), model.kv_bits
-        ),
-    )
+    inputs = model.decoder.example_inputs(name, tokens, model.decoder.context - tokens)
+    return capture(name, model.blank_stage(name), inputs, model.kv_bits)
 
 
 def compile_specs(target: Target, spill_fill_bytes: int = 0) -> list[Any]:

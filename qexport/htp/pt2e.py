@@ -82,9 +82,9 @@ def _stored_name(node: fx.Node) -> str:
 class _Annotator(QnnQuantizer):
     """QNN's quantizer, with its decompositions, and annotations that follow from the graph's structure."""
 
-    def __init__(self, kv_bits: int) -> None:
+    def __init__(self, kv_bits: int, tap_moves: bool) -> None:
         super().__init__()
-        self.kv_bits = kv_bits
+        self.kv_bits, self.tap_moves = kv_bits, tap_moves
         self.sources: dict[str, Source] = {}
         self.weights: dict[str, str] = {}  # stored name -> attribute of the graph
         self.constants: dict[str, str] = {}
@@ -107,10 +107,12 @@ class _Annotator(QnnQuantizer):
             if node.op == "get_attr":
                 self.constants[own_names[node]] = str(node.target)
                 self.constant_encodings[own_names[node]] = name
+            moves = _op(node) in MOVES - {"embedding"} and not new_cache.keys() & node.users.keys()
+            tapped = isinstance(node.meta["val"], Tensor) and (self.tap_moves or not moves)
             node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(
                 # New keys and values are converted to the cache's encoding on their way into their last transpose.
                 input_qspec_map={node.args[0]: self._spec(name)} if node in new_cache else {},
-                output_qspec=self._spec(name) if isinstance(node.meta["val"], Tensor) else None,
+                output_qspec=self._spec(name) if tapped else None,
                 allow_implicit_sharing=False,
                 _annotated=True,
             )
@@ -163,12 +165,19 @@ class _Annotator(QnnQuantizer):
         )
 
 
-class PreparedStage:
-    """A stage's graph for one shape of its inputs."""
+def trace(stage: nn.Module, inputs: tuple[Tensor, ...]) -> fx.GraphModule:
+    return torch.export.export(stage, inputs, strict=False).module(check_guards=False)
 
-    def __init__(self, stage: nn.Module, inputs: tuple[Tensor, ...], kv_bits: int) -> None:
-        annotator = _Annotator(kv_bits)
-        traced = torch.export.export(stage, inputs, strict=False).module(check_guards=False)
+
+class PreparedStage:
+    """A stage's graph for one shape of its inputs.
+
+    A move changes no value, so it gets no observer, which nearly halves the graph. ExecuTorch's ordinary
+    lowering needs one on every node: `tap_moves` is for that.
+    """
+
+    def __init__(self, traced: fx.GraphModule, kv_bits: int, tap_moves: bool = False) -> None:
+        annotator = _Annotator(kv_bits, tap_moves)
         self.graph = prepare_pt2e(traced, annotator)
         self.sources = annotator.sources
         self.weights = annotator.weights
@@ -199,19 +208,14 @@ class HostStage(PreparedStage):
     """A prepared stage that runs on the host, and hands each newly encoded tensor to a callback."""
 
     def __init__(self, stage: nn.Module, inputs: tuple[Tensor, ...], kv_bits: int) -> None:
-        super().__init__(stage, inputs, kv_bits)
+        super().__init__(trace(stage, inputs), kv_bits)
         graph = self.graph.graph
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             visit = graph.placeholder("visit")
-        # A move changes no value, so its output needs no second look.
-        taps = {node: _op(node.args[0]) in MOVES - {"embedding"} for node in graph.find_nodes(op="call_module")}
-        for node, follows_move in taps.items():
-            result = node.args[0]
-            if not follows_move:
-                with graph.inserting_before(node):
-                    name = self.graph.get_submodule(node.target).name
-                    result = graph.call_method("__call__", (visit, name, result))
-            node.replace_all_uses_with(result)
+        for node in graph.find_nodes(op="call_module"):
+            name = self.graph.get_submodule(node.target).name
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.call_method("__call__", (visit, name, node.args[0])))
             graph.erase_node(node)
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default):
             node.target = _pointwise

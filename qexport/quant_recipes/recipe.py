@@ -75,6 +75,7 @@ class Recipe(Settings):
     weights: WeightFormat
     overrides: tuple[Override, ...] = ()  # the last one that covers a projection wins
     head: WeightFormat = WeightFormat(bits=8)
+    embedding_bits: Annotated[int, one_of(8, 16)] = 8
     rounding: Annotated[Literal["gptq", "nearest"], AnyCase] = "gptq"
     rotate: bool = True
     # For these three, None leaves the choice to calibration (r3) or to the chip.

@@ -14,4 +14,5 @@
   description: 16-bit weights per channel; for finding out what weight rounding costs
   weights: {bits: 16}
   head: {bits: 16}
+  embedding_bits: 16
   rounding: nearest

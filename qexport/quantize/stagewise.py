@@ -100,7 +100,7 @@ class StageQuantizer:
         return self._calibrate(name, stage, weights, stream if isinstance(stage, Layer) else stream[:HEAD_WINDOWS])
 
     def _embedding(self, stage: Embedding, tokens: Tensor) -> tuple[QuantizedStage, Tensor]:
-        table = round_weight(stage.table, EIGHT_BITS)
+        table = round_weight(stage.table, WeightFormat(bits=self.recipe.embedding_bits))
         values = table.dequantize()
         # Any token can occur, so the range is the whole table's.
         encodings = {OUTPUT: Encoding.spanning(float(values.min()), float(values.max()))}

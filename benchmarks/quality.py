@@ -1,0 +1,98 @@
+"""The quality table of docs/quality.md.
+
+python benchmarks/quality.py CALIBRATION.txt EVALUATION.txt WORK_DIR [ROW ...]
+
+A row whose bundle or result is already in WORK_DIR is not made again.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import qexport
+
+EVALUATION_TOKENS, EMULATOR_TOKENS, OTHER_TOKENS = 8192, 768, 2048
+OTHER_TEXTS = {"chat": Path(__file__).with_name("chat.txt"), "code": Path(argparse.__file__)}
+OUTLIER = 100
+
+# name: (export options, the extra measurements)
+ROWS = {
+    "default": ({}, {"emulator", "other texts"}),
+    "16a8w": ({"recipe": "16a8w", "emulator": True}, {"emulator"}),
+    "v69": ({"soc": "SM8450"}, {"emulator"}),
+    "16a4w": ({"recipe": "16a4w", "verify": False}, set()),
+    "16a16w": ({"recipe": "16a16w", "verify": False}, set()),
+    "sampled": ({"calib": None, "verify": False}, {"other texts"}),
+    "outliers": ({"model": "outliers", "soc": "SM8450", "mode": "kv", "calib_tokens": 2048, "verify": False}, set()),
+    "context-4096": ({"context": 4096, "calib_tokens": 8192, "mode": "kv", "verify": False}, set()),
+    "360m": ({"model": "smollm2_360m"}, {"other texts"}),
+}
+
+
+def save_model_with_key_outliers(folder):
+    """SmolLM2-135M with one RoPE pair of every key head larger, and of every query head smaller: the same in float."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    size = model.config.head_dim
+    for layer in model.model.layers:
+        for projection, factor in ((layer.self_attn.k_proj, OUTLIER), (layer.self_attn.q_proj, 1 / OUTLIER)):
+            projection.weight.data.view(-1, size, model.config.hidden_size)[:, [5, 5 + size // 2]] *= factor
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return folder
+
+
+def measure(name, calibration, evaluation, work):
+    changes, extras = ROWS[name]
+    options = {"model": "smollm2_135m", "soc": "SM8550", "calib": calibration} | changes
+    if (work / name).exists():
+        bundle = qexport.Bundle.open(work / name)
+    else:
+        if options["model"] == "outliers":
+            options["model"] = save_model_with_key_outliers(work / "checkpoint-with-outliers")
+        bundle = qexport.export(**options, eval_text=evaluation, eval_tokens=EVALUATION_TOKENS, out=work / name)
+
+    quality = bundle.manifest.quality
+    if quality is None or quality.tokens < EVALUATION_TOKENS:
+        quality = bundle.evaluate(text=evaluation, tokens=EVALUATION_TOKENS).quality
+    results = {"evaluation": quality}
+    for label, text in OTHER_TEXTS.items() if "other texts" in extras else ():
+        results[label] = bundle.evaluate(text=text, tokens=OTHER_TOKENS).quality
+    for backend in ("sim", "emulator") if "emulator" in extras else ():
+        results[backend] = bundle.evaluate(text=evaluation, tokens=EMULATOR_TOKENS, backend=backend).quality
+    return {"bytes": bundle.manifest.files["model.pte"].bytes} | {key: got.model_dump() for key, got in results.items()}
+
+
+def table_row(name, result):
+    main = result["evaluation"]
+    cells = [
+        name,
+        f"{result['bytes'] / 1e6:.0f} MB",
+        f"{main['perplexity_change']:+.1%} ± {main['perplexity_change_error']:.1%}",
+        f"{main['kl']:.4f}",
+        f"{main['top1_agreement']:.1%}",
+        *(f"{result[key]['kl']:.4f}" if key in result else "" for key in ("chat", "code", "sim", "emulator")),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("calibration", "evaluation", "work"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
+    arguments = parser.parse_args()
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    print("| Row | File | Perplexity | KL | Top-1 | KL, chat | KL, code | KL, 768 simulated | KL, 768 emulated |")
+    print("|---" * 9 + "|")
+    for name in arguments.rows:
+        file = arguments.work / f"{name}.json"
+        if not file.exists():
+            file.write_text(json.dumps(measure(name, arguments.calibration, arguments.evaluation, arguments.work)))
+        print(table_row(name, json.loads(file.read_text())), flush=True)
+
+
+if __name__ == "__main__":
+    main()
