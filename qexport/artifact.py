@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from qexport.encodings import Encoding, QuantizedWeight
+from qexport.errors import InputError
 from qexport.models.stages import Decoder, Layer, layer_name
 from qexport.schema import Record
 
@@ -64,6 +65,10 @@ class QuantizedStage:
 
 def _pack(codes: Tensor) -> Tensor:
     """Two 4-bit codes a byte: the first half of the columns in the low bits, the second half in the high ones."""
+    if codes.shape[1] % 2:
+        raise InputError(
+            f"A matrix has an odd number of inputs ({codes.shape[1]}), which 4 bits cannot pack. Use 16a8w."
+        )
     low, high = codes.chunk(2, dim=1)
     return (low & 15) | (high << 4)
 

@@ -72,6 +72,10 @@ class Plan(runner.Target):
         """Stands for the parts of the recipe that decide the integers and encodings."""
         return digest(self.recipe_details.model_dump(exclude={"name", "description", "weight_sharing"}))
 
+    def quantization_identity(self, weights_identity: str) -> str:
+        """Equal for plans that share their integers and encodings, whatever their chips and modes."""
+        return digest(weights_identity, self.text_identity(), self.recipe_identity())
+
     def evaluation_identity(self) -> str:
         text = self.eval_text and (Path(self.eval_text).name, read_corpus(Path(self.eval_text), "evaluation text"))
         return digest(text, self.eval_tokens)

@@ -63,7 +63,7 @@ class Steps:
 
     def quantize(self, corpus: Corpus) -> Entry:
         plan = self.plan
-        entry = self._entry("quantized", self.weights, plan.text_identity(), corpus.windows, plan.recipe_identity())
+        entry = self._entry("quantized", plan.quantization_identity(self.weights), corpus.windows)
 
         def work(advance: Advance) -> None:
             sdk.activate()

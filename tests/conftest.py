@@ -58,8 +58,8 @@ def bundle(checkpoint, tiny_options, tmp_path_factory, offline_with_common_cache
 def cli():
     """Runs the command line in a process of its own."""
 
-    def run(*arguments, **settings):
+    def run(*arguments, timeout=600, **settings):
         command = [sys.executable, "-m", "qexport", *map(str, arguments)]
-        return subprocess.run(command, capture_output=True, text=True, timeout=600, **settings)
+        return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **settings)
 
     return run

@@ -1,0 +1,103 @@
+"""The peer of speed.py: ExecuTorch's own Qualcomm LLM exporter, run from its wheel on SmolLM2-135M-Instruct.
+
+python benchmarks/executorch_exporter.py prepare WORK_DIR
+python benchmarks/executorch_exporter.py export WORK_DIR CALIBRATION.txt
+
+The wheel cannot do this unaided: it converts checkpoints with torchtune, which does not import beside this
+torchao, it lacks the model's parameter file, and it takes calibration text only from a download. `prepare`
+supplies the first two and is not timed.
+"""
+
+import json
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXT, WINDOWS = 1024, 2
+RENAMES = [
+    (r"^model\.", ""),
+    (r"^embed_tokens", "tok_embeddings"),
+    (r"^lm_head", "output"),
+    (r"self_attn\.(\w)_proj", r"attention.w\1"),
+    (r"input_layernorm", "attention_norm"),
+    (r"post_attention_layernorm", "ffn_norm"),
+    (r"mlp\.gate_proj", "feed_forward.w1"),
+    (r"mlp\.down_proj", "feed_forward.w2"),
+    (r"mlp\.up_proj", "feed_forward.w3"),
+]
+
+
+def prepare(work):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    config, tensors = model.config, {}
+    pairs_side_by_side = torch.arange(config.head_dim).view(2, -1).T.flatten()
+    for name, tensor in model.state_dict().items():
+        if re.search("[qk]_proj", name):
+            tensor = tensor.unflatten(0, (-1, config.head_dim))[:, pairs_side_by_side].flatten(0, 1)
+        for pattern, replacement in RENAMES:
+            name = re.sub(pattern, replacement, name)
+        tensors[name] = tensor.clone()
+    work.mkdir(parents=True, exist_ok=True)
+    torch.save(tensors, work / "weights.pth")
+    keys = {"dim": "hidden_size", "hidden_dim": "intermediate_size", "n_layers": "num_hidden_layers"}
+    keys |= {"n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads"}
+    keys |= {"norm_eps": "rms_norm_eps", "vocab_size": "vocab_size"}
+    parameters = {theirs: getattr(config, ours) for theirs, ours in keys.items()}
+    (work / "parameters.json").write_text(json.dumps(parameters | {"rope_theta": config.rope_parameters["rope_theta"]}))
+
+
+def export(work, calibration):
+    from qexport.htp import sdk
+
+    sdk.activate()
+    # An empty root makes it skip QNN's native Hadamard op. Its reference file and op count are made that way.
+    os.environ["QNN_SDK_ROOT"] = ""
+    for module in ("torchtune", "torchtune.models", "torchtune.models.convert_weights", "torchtune.training"):
+        sys.modules[module] = mock.MagicMock()
+
+    def windows(tokenizer, *_, **__):
+        tokens = tokenizer.encode(
+            calibration.read_text(encoding="utf-8")[: 16 * CONTEXT * WINDOWS], bos=False, eos=False
+        )
+        return [tokens[index * CONTEXT :][:CONTEXT] for index in range(WINDOWS)]
+
+    flags = {
+        "decoder_model": "smollm2_135m",
+        "checkpoint": work / "weights.pth",
+        "params": work / "parameters.json",
+        "soc_model": "SM8550",
+        "model_mode": "hybrid",
+        "max_seq_len": CONTEXT,
+        "prefill_ar_len": 128,
+        "calib_tasks": "wikitext",
+        "prompt": "Hello",
+        "build_folder": "build-android",
+        "artifact": work,
+    }
+    sys.argv[1:] = ["--compile_only", *(str(part) for name, value in flags.items() for part in (f"--{name}", value))]
+    package = "executorch.examples.qualcomm.oss_scripts.llama"
+    from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
+
+    build, counts = QnnBackend._build_op_wrappers, []
+
+    def counted(*arguments):
+        counts.append(len(ops := build(*arguments)))
+        return ops
+
+    with (
+        mock.patch(f"{package}.dataset.builders.collect_lm_eval_tokens", windows),
+        mock.patch.object(QnnBackend, "_build_op_wrappers", counted),
+    ):
+        runpy.run_module(f"{package}.llama", run_name="__main__")
+    (work / "qnn_ops.json").write_text(json.dumps(sum(counts)))
+
+
+if __name__ == "__main__":
+    {"prepare": prepare, "export": export}[sys.argv[1]](*map(Path, sys.argv[2:]))
