@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from qexport.cli import export, output, tables, use
+from qexport.cli import device, export, output, tables, use
 from qexport.errors import QexportError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,6 +18,10 @@ COMMANDS = {
     "generate": use.generate,
     "eval": use.evaluate,
     "verify": use.verify,
+    "inspect": device.inspect,
+    "deploy": device.deploy,
+    "explain": device.explain,
+    "doctor": device.doctor,
     "socs": tables.socs,
     "models": tables.models,
     "recipes": tables.recipes,

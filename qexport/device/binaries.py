@@ -1,0 +1,69 @@
+"""The runner and the libraries that go to a device, found on the host and checked against a bundle."""
+
+import os
+from pathlib import Path
+
+from qexport.device import verdicts
+from qexport.device.verdicts import Check
+from qexport.errors import InputError
+
+RUNNER, BACKEND = "qnn_llama_runner", "libqnn_executorch_backend.so"
+ELF_AARCH64 = 183
+
+
+def find_runner(runner: Path, libraries: Path) -> dict[str, Path]:
+    """The runner, and ExecuTorch's backend library if it links to that, by their names on the device."""
+    if not os.path.isfile(runner):  # noqa: PTH113  (Path.is_file raises for a name that is too long)
+        raise InputError(f"The runner {runner} is not a file. Give the {RUNNER} of ExecuTorch's Android build.")
+    _check_arm(runner)
+    if BACKEND.encode() not in runner.read_bytes():
+        return {RUNNER: runner}
+    build_tree = (parent / "backends" / "qualcomm" for parent in runner.parents)
+    backend = _first_with(BACKEND, [runner.parent, *build_tree, libraries])
+    if backend is None:
+        raise InputError(f"The runner {runner} needs {BACKEND}. Copy it from the same build, and put it beside it.")
+    _check_arm(backend)
+    return {RUNNER: runner, BACKEND: backend}
+
+
+def find_libraries(folder: Path, htp: int) -> dict[str, Path]:
+    """QNN's libraries for one HTP version, in a QNN SDK, an unpacked qnn-runtime archive or a flat folder."""
+    sdk_folders = ("aarch64-android", f"hexagon-v{htp}/unsigned")
+    places = [
+        folder,
+        folder / "jni/arm64-v8a",
+        *(lib / name for lib in (folder, folder / "lib") for name in sdk_folders),
+    ]
+    skel = f"libQnnHtpV{htp}Skel.so"  # the one library that runs on the DSP
+    found = {}
+    for name in ("libQnnHtp.so", "libQnnSystem.so", f"libQnnHtpV{htp}Stub.so", skel):
+        file = _first_with(name, places)
+        if file is None:
+            raise InputError(
+                f"--qnn-libs {folder} has no {name}, which a bundle for HTP V{htp} needs. "
+                "Give the root of a QNN SDK, or a folder with its Android and Hexagon libraries."
+            )
+        if name != skel:
+            _check_arm(file)
+        found[name] = file
+    return found
+
+
+def judge_libraries(libraries: dict[str, Path], compiler: str) -> Check:
+    versions = verdicts.versions_of(libraries.values())
+    if not versions:
+        return verdicts.doubtful("QNN", "The libraries name no version.", f"Make sure that it is {compiler} or later.")
+    if len(set(versions.values())) > 1:
+        return verdicts.mixed_libraries("QNN", versions)
+    return verdicts.judge_qnn(compiler, next(iter(versions.values())))
+
+
+def _first_with(name: str, folders: list[Path]) -> Path | None:
+    return next((folder / name for folder in folders if os.path.isfile(folder / name)), None)  # noqa: PTH113
+
+
+def _check_arm(file: Path) -> None:
+    with file.open("rb") as stream:
+        header = stream.read(20)
+    if header.startswith(b"\x7fELF") and int.from_bytes(header[18:], "little") != ELF_AARCH64:
+        raise InputError(f"{file} is not built for 64-bit Arm, so the device cannot load it. Give the Android build.")

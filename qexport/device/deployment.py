@@ -1,0 +1,248 @@
+"""Pushing a bundle to a device and running one prompt there."""
+
+import json
+import os
+import re
+import shlex
+import struct
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from qexport.bundle import Bundle
+from qexport.cache import cache_root, digest, file_sha256
+from qexport.describe import runner_arguments, size
+from qexport.device import binaries, verdicts
+from qexport.device.adb import Device
+from qexport.device.logs import explain, printable
+from qexport.device.verdicts import Check
+from qexport.errors import GateError, InputError, QexportError
+from qexport.events import Listener, Notice, ignore, stage
+from qexport.htp.pte import QnnOptions
+from qexport.isolation import new_log
+from qexport.manifest import PROGRAM
+from qexport.quant_recipes.socs import all_socs, find_soc
+from qexport.schema import Record
+
+DEVICE_TMP = "/data/local/tmp"
+PROMPT, ANSWER, STARTED = "prompt.bin", "outputs.txt", "started.txt"
+DEFAULT_PROMPT = "Hello!"
+PathLike = str | os.PathLike[str]
+
+
+class DeviceRun(Record):
+    serial: str
+    folder: str
+    pushed: list[str]
+    text: str
+    prompt_tokens: int
+    generated_tokens: int
+    prefill_tokens_per_second: float | None  # None if it took less than the runner's millisecond
+    decode_tokens_per_second: float | None
+
+
+@dataclass(frozen=True)
+class _Payload:
+    """Everything that is settled on the host, before a device is asked."""
+
+    bundle: Bundle
+    files: dict[str, Path]  # by their names on the device
+    prompt: bytes
+    stop_texts: list[str]
+
+    @property
+    def folder(self) -> str:
+        # Library paths are lists, whose separators no quoting protects.
+        return f"{DEVICE_TMP}/qexport/{re.sub(r'[^A-Za-z0-9_-]', '_', self.bundle.path.name)}"
+
+    @property
+    def run_script(self) -> str:
+        command = [f"./{binaries.RUNNER}", *runner_arguments(self.bundle.manifest), "--tokenized_prompt", PROMPT]
+        steps = (
+            f"cd {self.folder}",
+            f"rm -f {ANSWER}",
+            f"date +%s > {STARTED}",
+            f"chmod 755 {binaries.RUNNER}",
+            f"export LD_LIBRARY_PATH={self.folder} ADSP_LIBRARY_PATH={self.folder}",
+            shlex.join([*command, "--output_path", ANSWER]),
+        )
+        return " && ".join(steps)
+
+
+def deploy(
+    bundle: PathLike,
+    *,
+    runner: PathLike,
+    qnn_libs: PathLike,
+    serial: str | None = None,
+    prompt: str = DEFAULT_PROMPT,
+    listener: Listener = ignore,
+) -> DeviceRun:
+    """Check the device against the bundle, push what it lacks, and return its answer to the prompt."""
+    payload = _prepare(bundle, runner, qnn_libs, prompt, listener)
+    device = Device.choose(serial)
+    with stage(listener, "Check the device"):
+        _require(_judge_chip(device, payload.bundle), listener)
+        missing = _missing_files(device, payload)
+        _check_space(device, payload, missing)
+    with stage(listener, f"Push {len(missing)} of {len(payload.files)} files") as advance:
+        device.shell(f"mkdir -p {payload.folder}")
+        for done, name in enumerate(missing):
+            advance(done, len(missing))
+            device.push(payload.files[name], f"{payload.folder}/{name}")
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, PROMPT).write_bytes(payload.prompt)
+            device.push(Path(scratch, PROMPT), f"{payload.folder}/{PROMPT}")
+    with stage(listener, "Run"):
+        return _run(device, payload, missing)
+
+
+def deploy_commands(
+    bundle: PathLike,
+    *,
+    runner: PathLike,
+    qnn_libs: PathLike,
+    serial: str | None = None,
+    prompt: str = DEFAULT_PROMPT,
+    listener: Listener = ignore,
+) -> list[str]:
+    """Shell commands that push everything and run it. No device is asked; the prompt's ids stay in the cache."""
+    payload = _prepare(bundle, runner, qnn_libs, prompt, listener)
+    ids = cache_root() / "prompts" / f"{digest(payload.prompt.hex())}.bin"
+    ids.parent.mkdir(parents=True, exist_ok=True)
+    ids.write_bytes(payload.prompt)
+    calls = [
+        ["shell", f"mkdir -p {payload.folder}"],
+        *(["push", str(file), f"{payload.folder}/{name}"] for name, file in (payload.files | {PROMPT: ids}).items()),
+        ["shell", payload.run_script],
+        ["shell", f"cat {payload.folder}/{ANSWER}"],
+    ]
+    return [shlex.join(["adb", *(["-s", serial] if serial else []), *call]) for call in calls]
+
+
+def _prepare(path: PathLike, runner: PathLike, qnn_libs: PathLike, prompt: str, listener: Listener) -> _Payload:
+    bundle = Bundle.open(path)
+    manifest, folder = bundle.manifest, Path(qnn_libs).expanduser().absolute()
+    programs = binaries.find_runner(Path(runner).expanduser().absolute(), folder)
+    libraries = binaries.find_libraries(folder, manifest.settings.htp)
+    _require(binaries.judge_libraries(libraries, manifest.versions["qnn"]), listener)
+    files = {name: bundle.path / name for name in (PROGRAM, *manifest.tokenizer_files)} | programs | libraries
+    return _Payload(bundle, files, *_tokenize(bundle, prompt))
+
+
+def _tokenize(bundle: Bundle, prompt: str) -> tuple[bytes, list[str]]:
+    """Ids from the host bring the model's own template, and keep the prompt out of the device's shell."""
+    if not prompt.strip() or re.search("[\ud800-\udfff]", prompt):
+        raise InputError(f"The prompt {prompt[:80]!r} is empty or not UTF-8. Give some text with --prompt.")
+    from qexport.models.tokenizer import Tokenizer  # transformers is slow to import
+
+    tokenizer, settings = Tokenizer(bundle.path), bundle.manifest.settings
+    ids = tokenizer.prompt(prompt)
+    if len(ids) > (limit := settings.context - (settings.prefill or 1)):
+        raise InputError(
+            f"The prompt has {len(ids)} tokens with its template, and this bundle takes {limit}. "
+            "Shorten it, or export with a longer --context."
+        )
+    stops = [tokenizer.inner.decode([token]) for token in bundle.manifest.runner.stop_tokens]
+    return struct.pack(f"<{len(ids)}Q", *ids), stops
+
+
+def _require(check: Check, listener: Listener) -> None:
+    if check.status == "failed":
+        raise GateError(f"{check.detail} {check.fix}")
+    if check.status == "warning":
+        listener(Notice(f"{check.detail} {check.fix}"))
+
+
+def _judge_chip(device: Device, bundle: Bundle) -> Check:
+    model, maker = (device.shell(f"getprop ro.soc.{key}").strip() for key in ("model", "manufacturer"))
+    own = find_soc(bundle.manifest.settings.soc)
+    if soc := all_socs().get(model.upper()):
+        file = QnnOptions(own.name, own.htp, own.vtcm_mb, bundle.manifest.settings.weight_sharing)
+        return verdicts.judge_soc(file, soc)
+    if maker.lower() not in ("", "unknown", "qti", "qualcomm"):
+        return verdicts.failed("SoC", f"The device's chip is {model!r} by {maker!r}.", f"Use one with {own.name}.")
+    # Android names the chip from version 12 on, and variants of a chip go by other names.
+    detail = f"The device names its chip {model!r}, which qexport does not know."
+    return verdicts.doubtful("SoC", detail, f"Make sure that it is a {own.name}.")
+
+
+def _on_files(device: Device, payload: _Payload, command: str, names: list[str]) -> str:
+    """A command's output for those of the files that exist."""
+    paths = shlex.join(f"./{name}" for name in names)
+    return device.attempt(f"cd {payload.folder} 2>/dev/null && {command} {paths} 2>/dev/null")[1]
+
+
+def _missing_files(device: Device, payload: _Payload) -> list[str]:
+    """By checksum, since a push that was cut off or another export leaves a file of the same name."""
+    listing = _on_files(device, payload, "sha256sum", list(payload.files))
+    there = {name: checksum for checksum, name in re.findall(r"^(\w{64}) +\./(.+)$", listing, re.MULTILINE)}
+    return [name for name, file in payload.files.items() if name not in there or there[name] != file_sha256(file)]
+
+
+def _check_space(device: Device, payload: _Payload, missing: list[str]) -> None:
+    if not missing:
+        return
+    report = device.shell(f"df -Pk {DEVICE_TMP}")
+    available = re.search(r"(\d+) +\d+% ", report)
+    if available is None:
+        raise QexportError(f"The free space of {device.serial} cannot be read from `df`: {report.strip()!r}")
+    replaced = sum(map(int, _on_files(device, payload, "stat -c %s", missing).split()))
+    needed, free = sum(payload.files[name].stat().st_size for name in missing) - replaced, 1024 * int(available[1])
+    if needed > free:
+        raise GateError(
+            f"The device has {size(free)} free, and the files need {size(needed)}. "
+            f"Free some space; earlier bundles are in {DEVICE_TMP}/qexport."
+        )
+
+
+def _run(device: Device, payload: _Payload, pushed: list[str]) -> DeviceRun:
+    status, log = device.attempt(payload.run_script)
+    # The runner exits with 0 after a failed load. Its statistics are the only sign that it generated.
+    report = re.search(r"PyTorchObserver (\{.*\})", log)
+    if status or report is None:
+        raise _failure(device, payload, status, log)
+    # The answer starts with the name of the prompt's file, and ends with the token that stopped it.
+    text = device.shell(f"cat {payload.folder}/{ANSWER}").removeprefix(PROMPT)
+    for stop in payload.stop_texts:
+        text = text.removesuffix(stop)
+    try:
+        stats = json.loads(report[1])
+        prompt, generated, first = stats["prompt_tokens"], stats["generated_tokens"], stats["prompt_eval_end_ms"]
+        prefill, decode = (
+            _rate(prompt, stats["inference_start_ms"], first),
+            _rate(generated, first, stats["inference_end_ms"]),
+        )
+    except (ValueError, KeyError) as error:
+        raise _failure(device, payload, status, log) from error
+    return DeviceRun(
+        serial=device.serial,
+        folder=payload.folder,
+        pushed=pushed,
+        text=text,
+        prompt_tokens=prompt,
+        generated_tokens=generated,
+        prefill_tokens_per_second=prefill,
+        decode_tokens_per_second=decode,
+    )
+
+
+def _rate(tokens: int, start_ms: int, end_ms: int) -> float | None:
+    return 1000 * tokens / (end_ms - start_ms) if end_ms > start_ms else None
+
+
+def _failure(device: Device, payload: _Payload, status: int, log: str) -> QexportError:
+    # An Android build of ExecuTorch writes its errors to logcat. Those of earlier runs would mislead.
+    log += "\n" + device.attempt(f'logcat -d -T "$(cat {payload.folder}/{STARTED}).000" | grep ExecuTorch')[1]
+    explanation = explain(log)
+    message = f"The runner gave no answer (exit code {status}).\n\n{explanation}"
+    if not explanation.causes:
+        ending = "\n".join(printable(line)[:200] for line in log.strip().splitlines()[-8:])
+        message += (
+            f" A runner of another release misreads the file without saying so: "
+            f"check yours with `qexport inspect --runtime`.\n\nThe log ends with:\n{ending}"
+        )
+    error = QexportError(message)
+    error.log = new_log("deploy")
+    error.log.write_text(log, encoding="utf-8")
+    return error
