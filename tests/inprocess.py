@@ -1,0 +1,29 @@
+"""The command line inside the test's process, which saves an interpreter's start for each case."""
+
+import signal
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from qexport.cli import main
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def words(self):
+        """Both streams, whatever the terminal's width did to them."""
+        return " ".join(f"{self.out} {self.err}".split())
+
+
+def run(capsys, *arguments):
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit_:
+        patch.setattr(sys, "argv", ["qexport", *map(str, arguments)])
+        main()
+    signal.signal(signal.SIGTERM, handler)
+    return Outcome(exit_.value.code, *capsys.readouterr())
