@@ -1,6 +1,9 @@
 """Export Hugging Face decoder LLMs to verified ExecuTorch files for Qualcomm's HTP NPU."""
 
 from qexport.api import export, plan_export
+from qexport.batch.jobs import BatchPlan, plan_batch
+from qexport.batch.run import export_batch
+from qexport.batch.summary import BatchSummary, JobResult
 from qexport.bundle import Bundle, Evaluation
 from qexport.errors import GateError, InputError, QexportError
 from qexport.events import Generated, Notice, Progress
@@ -8,16 +11,21 @@ from qexport.manifest import Manifest
 from qexport.plan import Plan
 
 __all__ = [
+    "BatchPlan",
+    "BatchSummary",
     "Bundle",
     "Evaluation",
     "GateError",
     "Generated",
     "InputError",
+    "JobResult",
     "Manifest",
     "Notice",
     "Plan",
     "Progress",
     "QexportError",
     "export",
+    "export_batch",
+    "plan_batch",
     "plan_export",
 ]

@@ -9,18 +9,20 @@ from typing import Annotated
 
 import typer
 
-from qexport.cli import export, output, tables, use
+from qexport.cli import batch, cache, export, output, tables, use
 from qexport.errors import QexportError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS = {
     "export": export.export,
+    "batch": batch.batch,
     "generate": use.generate,
     "eval": use.evaluate,
     "verify": use.verify,
     "socs": tables.socs,
     "models": tables.models,
     "recipes": tables.recipes,
+    "cache": cache.cache,
 }
 for name, command in COMMANDS.items():
     app.command(name)(command)

@@ -1,0 +1,1 @@
+"""Many exports from one file, on this machine or on a Ray cluster."""

@@ -1,0 +1,79 @@
+"""Running jobs on a Ray cluster: the caller's side.
+
+Ray's driver changes its process's logging, environment and signal handlers, so it runs in a worker process.
+When that ends, for whatever reason, Ray stops its tasks.
+"""
+
+import importlib.util
+import shutil
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from qexport.batch.jobs import Job
+from qexport.batch.summary import BatchListener, JobResult
+from qexport.bundle import staging
+from qexport.errors import InputError, QexportError
+from qexport.events import Event
+from qexport.isolation import new_log, run_in_worker
+from qexport.manifest import Manifest
+
+INCOMING = ".incoming"
+CONNECT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The driver's last message about a job. With a manifest, the bundle is complete in the incoming folder."""
+
+    outcome: Manifest | QexportError
+    seconds: float
+
+
+def check_ray(address: str) -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("--ray needs Ray, which is not installed. Run `pip install 'qexport[ray]'`.")
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError(address)
+        # Ray itself would go on trying for many minutes.
+        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+    except ValueError as error:
+        raise InputError(f"--ray is {address!r}. Give the head's HOST:PORT, or `auto`.") from error
+    except OSError as error:
+        raise InputError(f"No Ray cluster answers at {address} ({error}). Check it with `ray status`.") from error
+
+
+def run_on_ray(jobs: list[Job], address: str, out: Path, listener: BatchListener) -> None:
+    by_name = {job.name: job for job in jobs}
+    incoming = out / INCOMING
+
+    def receive(message: Any) -> None:
+        name: str = message[0]
+        event: Event | Finished = message[1]
+        if isinstance(event, Finished):
+            job = by_name[name]
+            listener(name, JobResult.of(job, _publish(job, event.outcome, incoming / name), event.seconds))
+        else:
+            listener(name, event)
+
+    shutil.rmtree(incoming, ignore_errors=True)  # a killed batch may have left it
+    try:
+        run_in_worker("qexport.batch.ray_driver:drive", jobs, address, incoming, listener=receive, log=new_log("ray"))
+    finally:
+        shutil.rmtree(incoming, ignore_errors=True)
+
+
+def _publish(job: Job, outcome: Manifest | QexportError, arrived: Path) -> Manifest | QexportError:
+    try:
+        if isinstance(outcome, Manifest):
+            with staging(Path(job.checked_plan.out), force=True) as folder:
+                arrived.rename(folder)
+    except QexportError as error:
+        return error
+    return outcome

@@ -1,0 +1,122 @@
+"""Ray's driver: one task for each quantization, then one for each of its jobs. Ray places and retries them."""
+
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from qexport.batch import ray_tasks
+from qexport.batch.cluster import Finished
+from qexport.batch.jobs import Job
+from qexport.batch.parcels import Files, Parcel, local_inputs, unpack
+from qexport.cache import file_sha256
+from qexport.describe import bundle_readme, size
+from qexport.errors import InputError, QexportError
+from qexport.events import Event, Notice, Progress
+from qexport.isolation import new_log
+from qexport.manifest import MANIFEST, README, FileRecord, Manifest
+from qexport.plan import Plan
+from qexport.versions import code_identity
+
+RETRIES = 3
+MAX_TASK_CPUS = 4  # Ray gives a task as many threads as it declares CPUs
+QUANTIZING, EXPORTING = "Quantize on Ray", "Export on Ray"
+Send = Callable[[tuple[str, Event | Finished]], None]
+
+
+def drive(jobs: list[Job], address: str, incoming: Path, send: Send) -> None:
+    try:
+        ray.init(address=address)
+    except ConnectionError as error:
+        raise InputError(f"No Ray cluster answers at {address}: {error}") from error
+    try:
+        _Driver(incoming, send).run(jobs)
+    finally:
+        ray.shutdown()
+
+
+class _Driver:
+    def __init__(self, incoming: Path, send: Send) -> None:
+        self._incoming, self._send = incoming, send
+        self._nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        self._cpus = min([MAX_TASK_CPUS, *(node["CPU"] for node in self._nodes)])
+        self._upload = functools.cache(lambda path: ray.put(Parcel.of_input(path)))
+        self._tasks: dict[Any, tuple[str, list[Job]]] = {}  # by the reference to the result
+        self._began = time.monotonic()
+
+    def run(self, jobs: list[Job]) -> None:
+        groups = defaultdict(list)
+        for job in jobs:
+            groups[job.quantization].append(job)
+        for group in groups.values():
+            # A bad evaluation text must not fail the jobs that only share the quantization.
+            plan = min(group, key=lambda job: job.memory_bytes).checked_plan.model_copy(update={"eval_text": None})
+            self._submit(QUANTIZING, group, ray_tasks.quantize, plan)
+        while self._tasks:
+            [reference], _ = ray.wait(list(self._tasks), fetch_local=False)
+            stage, group = self._tasks.pop(reference)
+            try:
+                self._collect(stage, group, reference)
+            except (RayError, QexportError, OSError) as error:
+                self._finish(group, _failure(error))
+
+    def _submit(self, stage: str, jobs: list[Job], function: Callable[..., Any], plan: Plan, *arguments: Any) -> None:
+        try:
+            inputs = [self._upload(path) for path in local_inputs(plan).values()]
+        except (RayError, QexportError, OSError) as error:
+            self._finish(jobs, _failure(error))
+            return
+        memory = plan.estimates.host_memory_bytes
+        task = ray.remote(
+            num_cpus=self._cpus, memory=memory, max_retries=RETRIES, retry_exceptions=[ray_tasks.RetryableError]
+        )(function)
+        self._tasks[task.remote(plan, code_identity(), *arguments, *inputs)] = stage, jobs
+        self._tell(jobs, Progress(stage))
+        if all(node.get("memory", 0) < memory for node in self._nodes):
+            self._tell(jobs, Notice(f"No node has the {size(memory)} of memory that this needs. Ray waits for one."))
+
+    def _collect(self, stage: str, jobs: list[Job], reference: Any) -> None:
+        result = ray.get(reference)
+        self._tell(jobs, Progress(stage, finished=True))
+        for job in jobs:
+            if stage == QUANTIZING:
+                self._submit(EXPORTING, [job], ray_tasks.export, job.checked_plan, reference)
+            else:
+                manifest, files = result
+                self._finish([job], _write_bundle(job.checked_plan, manifest, files, self._incoming / job.name))
+
+    def _finish(self, jobs: list[Job], outcome: Manifest | QexportError) -> None:
+        self._tell(jobs, Finished(outcome, time.monotonic() - self._began))
+
+    def _tell(self, jobs: list[Job], event: Event | Finished) -> None:
+        for job in jobs:
+            self._send((job.name, event))
+
+
+def _write_bundle(plan: Plan, manifest: Manifest, files: Files, folder: Path) -> Manifest:
+    """A node knows the inputs by its own paths. The bundle names them as a local export would."""
+    unpack(files, folder)
+    model = manifest.model.model_copy(update={"location": plan.model, "adapter": plan.adapter})
+    manifest = manifest.model_copy(update={"model": model, "fingerprint": plan.fingerprint(model.weights_identity)})
+    readme = folder / README
+    readme.write_text(bundle_readme(manifest), encoding="utf-8")
+    record = FileRecord(bytes=readme.stat().st_size, sha256=file_sha256(readme))
+    manifest = manifest.model_copy(update={"files": manifest.files | {README: record}})
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    return manifest
+
+
+def _failure(error: Exception) -> QexportError:
+    cause = getattr(error, "cause", error)  # Ray wraps what a task raises
+    if not isinstance(cause, ray_tasks.TaskError):
+        return QexportError(f"{type(cause).__name__}: {str(cause).strip()[:500]}")
+    message, log = cause.args
+    failure = QexportError(message)
+    failure.log = new_log("ray-task")
+    failure.log.write_bytes(log)
+    return failure

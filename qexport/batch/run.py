@@ -1,0 +1,122 @@
+"""Running a batch: pass over finished bundles, export the rest, and keep the summary up to date."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from qexport.batch.cluster import check_ray, run_on_ray
+from qexport.batch.jobs import BatchPlan, Job, plan_batch
+from qexport.batch.local import run_locally
+from qexport.batch.summary import BatchListener, BatchSummary, JobResult
+from qexport.bundle import Bundle, check_output
+from qexport.errors import InputError, QexportError
+from qexport.events import Event
+from qexport.htp import sdk
+
+LOCK = ".batch.lock"
+
+
+def export_batch(
+    file: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    verify: bool = True,
+    jobs: int = 1,
+    ray: str | None = None,
+    listener: BatchListener | None = None,
+) -> BatchSummary:
+    """Export every job of a batch file. A mistake in the file raises InputError; a job that fails is in the result."""
+    return run_batch(plan_batch(file, out, verify=verify), jobs, ray, listener)
+
+
+def run_batch(
+    batch: BatchPlan, jobs: int = 1, ray: str | None = None, listener: BatchListener | None = None
+) -> BatchSummary:
+    _check_request(jobs, ray)
+    began = time.monotonic()
+    results = {job.name: JobResult(name=job.name, status="unfinished", settings=job.settings) for job in batch.jobs}
+
+    def save() -> BatchSummary:
+        seconds = round(time.monotonic() - began, 1)
+        summary = BatchSummary(file=batch.file, out=batch.out, seconds=seconds, jobs=list(results.values()))
+        summary.save()
+        return summary
+
+    def report(name: str, event: Event | JobResult) -> None:
+        if isinstance(event, JobResult):
+            results[name] = event
+            if event.status != "up_to_date":  # those come all at once, and are saved together
+                save()
+        if listener:
+            listener(name, event)
+
+    with _claimed(Path(batch.out)):
+        identities: dict[str, str] = {}
+        for job in batch.jobs:
+            if result := _without_work(job, identities):
+                report(job.name, result)
+        save()
+        remaining = [job for job in batch.jobs if results[job.name].status == "unfinished"]
+        if remaining and ray:
+            run_on_ray(remaining, ray, Path(batch.out), report)
+        else:
+            run_locally(remaining, jobs, report)
+        return save()
+
+
+def _check_request(jobs: int, ray: str | None) -> None:
+    if not isinstance(jobs, int) or jobs < 1:
+        raise InputError(f"--jobs is {jobs!r}. Give a whole number, 1 or more.")
+    if ray is not None and jobs > 1:
+        raise InputError("--jobs applies to this machine, and with --ray the cluster decides. Drop one of them.")
+    sdk.check_host()
+    sdk.library_folder()
+    if ray is not None:
+        check_ray(ray)
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    """Two batches in one folder would overwrite each other's summary."""
+    lock = filelock.FileLock(out / LOCK)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise InputError(f"Another batch is writing to {out}. Wait for it, or choose another --out.") from error
+    except OSError as error:
+        raise InputError(f"The output {out} cannot be written: {error.strerror}. Choose another --out.") from error
+    try:
+        yield
+    except OSError as error:
+        raise QexportError(f"The batch in {out} stopped: {error}. Finished bundles are kept.") from error
+    finally:
+        lock.release()
+
+
+def _without_work(job: Job, identities: dict[str, str]) -> JobResult | None:
+    """The result of a job that cannot run, or whose bundle is already what it would write."""
+    try:
+        plan = job.checked_plan
+        bundle = None if job.settings.force else _intact_bundle(plan.out)
+        if bundle:
+            weights = f"{plan.source} {plan.adapter}"
+            if weights not in identities:  # it reads the whole checkpoint
+                identities[weights] = plan.weights_identity()
+            if bundle.manifest.fingerprint == plan.fingerprint(identities[weights]):
+                return JobResult.of(job, bundle.manifest, status="up_to_date")
+        check_output(Path(plan.out), force=True)
+    except (QexportError, OSError) as error:
+        return JobResult.of(job, QexportError(str(error)))
+    return None
+
+
+def _intact_bundle(folder: str) -> Bundle | None:
+    try:
+        return Bundle.open(folder)
+    except InputError:
+        return None
