@@ -234,6 +234,8 @@ def test_ray_gives_the_bundles_of_a_local_run(project, local_run, common_folder,
     pytest.importorskip("ray")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback, and no search for the host's address
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", os.urandom(16).hex())
     out, model = tmp_path / "out", project / MATRIX["model"]
     file = write_batch(project, "ray", MATRIX, {"model": "nan"})
     caches = [cache_with_templates(tmp_path / name, common_folder) for name in ("head", "second")]
