@@ -54,7 +54,8 @@ def prune_cache(older_than_days: float = 0) -> Pruned:
     # its log open throughout, so whatever was touched since a log's writer started may still be needed.
     writers = log_writers(psutil.process_iter())
     busy_since = min((started - CLOCK_SLACK_SECONDS for _, started in writers), default=now)
-    removed, in_use = [], []
+    removed: list[int] = []
+    in_use: list[int] = []
     for path in (*_find(ENTRY_PATTERN), *_find(LOG_PATTERN)):
         with suppress(FileNotFoundError):  # another process removed it first
             if older_than_days and now - path.stat().st_mtime < older_than_days * SECONDS_PER_DAY:

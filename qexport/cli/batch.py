@@ -19,6 +19,8 @@ from qexport.describe import size
 from qexport.errors import QexportError
 from qexport.events import Event, Notice, Progress
 
+LOG_WIDTH = 250  # so that a job's name stays on one line, where it can be searched for
+
 
 def batch(
     file: Annotated[str, typer.Argument(help="A YAML file with `defaults` and `jobs`.", show_default=False)],
@@ -30,6 +32,8 @@ def batch(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Export a matrix of models and chips. A rerun does only what is missing or has changed."""
+    if not output.out.is_terminal:
+        output.out.width = LOG_WIDTH
     plan = plan_batch(file, out, verify=not no_verify)
     if dry_run:
         output.print_json(plan) if as_json else _print_plan(plan)
