@@ -43,8 +43,11 @@ class QuantizedStage:
     mask_depth: float = 0.0
     loss: float = 0.0
 
+    def value(self, name: str) -> Tensor:
+        return self.constants[name] if name in self.constants else self.weights[name].dequantize()
+
     def floats(self) -> dict[str, Tensor]:
-        return self.constants | {name: weight.dequantize() for name, weight in self.weights.items()}
+        return {name: self.value(name) for name in (*self.constants, *self.weights)}
 
     def save(self, name: str, path: Path) -> None:
         tensors = {f"{name}/{key}": value.contiguous().clone() for key, value in self.constants.items()}

@@ -4,17 +4,19 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
-from qexport.cli import device, export, output, tables, use
+from qexport.cli import batch, cache, device, export, output, tables, use
 from qexport.errors import QexportError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-COMMANDS = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "export": export.export,
+    "batch": batch.batch,
     "generate": use.generate,
     "eval": use.evaluate,
     "verify": use.verify,
@@ -25,6 +27,7 @@ COMMANDS = {
     "socs": tables.socs,
     "models": tables.models,
     "recipes": tables.recipes,
+    "cache": cache.cache,
 }
 for name, command in COMMANDS.items():
     app.command(name)(command)

@@ -25,7 +25,7 @@ from qexport.cache import Entry, digest
 from qexport.encodings import Encoding
 from qexport.errors import QexportError
 from qexport.htp.pt2e import PreparedStage, trace
-from qexport.htp.template import Op, Parameter, Template, TensorSpec
+from qexport.htp.template import Op, Parameter, Template, TensorSpec, with_plain_table
 from qexport.versions import code_identity
 
 # Far enough apart that no pass takes two markers for one scale.
@@ -49,7 +49,10 @@ def _capture(name: str, prepared: PreparedStage, inputs: tuple[Tensor, ...]) -> 
         shape = prepared.read(weight).shape
         freeze_weight(graph, attribute, torch.zeros(shape, dtype=torch.int8), torch.full(shape[:1], markers[weight]))
     program = _run_passes(torch.export.export(graph, inputs, strict=False))
-    return _Recorder(prepared, names).record(name, program)
+    template = _Recorder(prepared, names).record(name, program)
+    # Before 2.48 QNN cannot gather from a table with a scale for each row, and ExecuTorch converts after the gather.
+    gathers_first = template.ops[0].type == "Gather" and bool(prepared.weights)
+    return with_plain_table(template) if gathers_first else template
 
 
 def freeze_weight(graph: fx.GraphModule, attribute: str, codes: Tensor, scales: Tensor, bits: int = 8) -> None:

@@ -79,7 +79,7 @@ def _inner_tensor(name: str, spec: TensorSpec, stage: QuantizedStage, encoding: 
     dtype, data = getattr(Type, spec.dtype), None
     if spec.kind == "constant":
         assert encoding
-        data = encoding.quantize(stage.constants[spec.stored_as]).numpy()
+        data = encoding.quantize(stage.value(spec.stored_as)).numpy()
     elif spec.kind == "literal":  # what a builder made up: indices, or the zero bias of a norm
         encoding = encoding and encoding._replace(zero_point=0)
         data = np.array(spec.data, dtype=spec.numpy_dtype)

@@ -18,7 +18,7 @@ from qexport.htp.contract import opened_context
 from qexport.htp.emit import Emitter, Graph
 from qexport.htp.program import Shard, write_program
 from qexport.htp.signature import Signature
-from qexport.htp.template import Template
+from qexport.htp.template import Template, with_plain_table
 from qexport.manifest import Compilation
 from qexport.runner import Target
 
@@ -50,7 +50,9 @@ def lower(model: QuantizedModel, target: Target, path: Path, advance: Advance) -
 
 def template_for(model: QuantizedModel, name: str, tokens: int) -> Template:
     inputs = model.decoder.example_inputs(name, tokens, model.decoder.context - tokens)
-    return capture(name, model.blank_stage(name), inputs, model.kv_bits)
+    template = capture(name, model.blank_stage(name), inputs, model.kv_bits)
+    # QNN's compiler takes a table with a scale for each row at 8 bits only.
+    return with_plain_table(template) if model.header.stages[name].bits.get("table") == 16 else template
 
 
 def compile_specs(target: Target, spill_fill_bytes: int = 0) -> list[Any]:

@@ -107,7 +107,7 @@ class _Annotator(QnnQuantizer):
             if node.op == "get_attr":
                 self.constants[own_names[node]] = str(node.target)
                 self.constant_encodings[own_names[node]] = name
-            moves = _op(node) in MOVES - {"embedding"} and not new_cache.keys() & node.users.keys()
+            moves = _op(node) in MOVES - {"embedding"} and not new_cache.keys() & {node, *node.users}
             tapped = isinstance(node.meta["val"], Tensor) and (self.tap_moves or not moves)
             node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(
                 # New keys and values are converted to the cache's encoding on their way into their last transpose.

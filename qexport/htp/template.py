@@ -37,3 +37,17 @@ class Template(BaseModel):
     ops: list[Op]
     inputs: list[str | None]  # None where the stage ignores an argument
     outputs: list[str]
+
+
+def with_plain_table(embedding: Template) -> Template:
+    """The embedding as one gather from a 16-bit table that has the output's encoding."""
+    (gather,) = (op for op in embedding.ops if op.type == "Gather")
+    (output,) = embedding.outputs
+    shape = embedding.tensors[gather.inputs[0]].dims
+    table = embedding.tensors[output].model_copy(update={"dims": shape, "kind": "constant", "stored_as": "table"})
+    return embedding.model_copy(
+        update={
+            "tensors": embedding.tensors | {gather.inputs[0]: table},
+            "ops": [gather.model_copy(update={"outputs": [output]})],
+        }
+    )
