@@ -37,8 +37,10 @@ AGREEMENT = 0.02  # between the emulator and the simulation, in the worst row
 
 
 @functools.cache
-def tiny(recipe="16a8w", kv_bits=16, **changes):
-    return quantize(make_model(), recipe, kv_bits=kv_bits, **changes)
+def tiny(recipe="16a8w", kv_bits=16, depth=2):
+    """With an 8-bit cache it has R3 and two key heads, so that the cache's own slices and joins are there too."""
+    model = make_model(num_hidden_layers=depth, num_key_value_heads=2 if kv_bits == 8 else 1)
+    return quantize(model, recipe, kv_bits=kv_bits, r3=kv_bits == 8)
 
 
 @pytest.fixture(scope="module")
@@ -52,21 +54,28 @@ def tokenizer(tmp_path_factory):
 @pytest.mark.parametrize("mode", [{}, KV], ids=["hybrid", "kv"])
 def test_each_recipe_runs_as_simulated(recipe, mode, tmp_path):
     model = tiny(recipe)
-    assert error(drive(emulate(model, tmp_path, **mode)), drive(Simulation(model).session())) < AGREEMENT
+    simulation, allowed = Simulation(model), AGREEMENT
+    expected = drive(simulation.session())
+    if steps := verify.product_error(model, make_target(model)):  # the HTP's own arithmetic is coarser for these
+        allowed = verify.NOISE_FACTOR * error(drive(simulation.rounded_otherwise(steps).session()), expected)
+    assert bool(steps) == (recipe == "16a4w")
+    assert error(drive(emulate(model, tmp_path, **mode)), expected) < allowed < 0.06
 
 
 @pytest.mark.parametrize(("soc", "recipe"), [("SA8295", "16a8w"), ("SM8450", "16a4w_block"), ("SM8750", "16a8w")])
 def test_the_8_bit_cache_with_r3_runs_as_simulated(soc, recipe, tokenizer, tmp_path):
-    model = tiny(recipe, kv_bits=8, r3=True)
+    model = tiny(recipe, kv_bits=8)
     target = make_target(model, soc=soc, emulator=False)
     (run,) = verify.verify(compile_file(model, target, tmp_path), model, target, tokenizer, quiet).runs
     assert (run.file, run.prefill_calls, run.decode_steps) == ("model.pte", 1, 2)
-    assert run.logits_error < AGREEMENT
+    with pytest.raises(GateError, match="keys of layer 1"):
+        wrong = compile_file(with_scale(model, "layers.0", "mlp.up_proj.out", 0.2), target, tmp_path)
+        verify.verify(wrong, model, target, tokenizer, quiet)
 
 
 @pytest.mark.parametrize("soc", all_socs().values(), ids=all_socs())
 def test_every_soc_compiles_with_its_defaults(soc, tmp_path):
-    model = tiny(soc.default_recipe, soc.kv_bits, **({"r3": True} if soc.kv_bits == 8 else {})).first_layers(1)
+    model = tiny(soc.default_recipe, soc.kv_bits).first_layers(1)
     target = make_target(model, soc=soc.name, weight_sharing=soc.shares_weights, emulator=False)
     check_contract(compile_file(model, target, tmp_path), model, target)
 
@@ -93,7 +102,7 @@ def test_rope_rows_are_right_at_the_shapes_where_a_gather_is_miscompiled(tmp_pat
 
 
 def test_three_uneven_shards_give_the_logits_of_one(tokenizer, tmp_path):
-    model = quantize(make_model(num_hidden_layers=4))
+    model = tiny(depth=4)
     assert error(drive(emulate(model, tmp_path, shards=(1, 2, 1))), drive(emulate(model, tmp_path))) < 1e-4
     target = make_target(model, shards=(1, 2, 1), weight_sharing=True, emulator=False)
     (run,) = verify.verify(compile_file(model, target, tmp_path), model, target, tokenizer, quiet).runs

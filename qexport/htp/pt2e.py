@@ -31,6 +31,7 @@ MOVES = {
     *("cat", "stack", "chunk", "getitem", "select", "slice", "split", "split_with_sizes"),
 }
 CACHE = ("keys", "values")
+Rounding = Callable[[str, Tensor, Encoding], Tensor]
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,10 @@ class PreparedStage:
         return convert_pt2e(self.graph)
 
 
+def snapped(name: str, values: Tensor, encoding: Encoding) -> Tensor:
+    return encoding.snap(values)
+
+
 class HostStage(PreparedStage):
     """A prepared stage that runs on the host, and hands each newly encoded tensor to a callback."""
 
@@ -225,9 +230,11 @@ class HostStage(PreparedStage):
     def run(self, inputs: tuple[Tensor, ...], visit: Callable[[str, Tensor], Tensor]) -> tuple[Tensor, ...]:
         return self.graph.forward(*inputs, visit)
 
-    def simulate(self, inputs: tuple[Tensor, ...], encodings: Mapping[str, Encoding]) -> tuple[Tensor, ...]:
+    def simulate(
+        self, inputs: tuple[Tensor, ...], encodings: Mapping[str, Encoding], rounding: Rounding = snapped
+    ) -> tuple[Tensor, ...]:
         """Run as the HTP does. Inputs that another stage made are on its grid already, and have no encoding here."""
-        return self.run(inputs, lambda name, values: encodings[name].snap(values) if name in encodings else values)
+        return self.run(inputs, lambda name, x: rounding(name, x, encodings[name]) if name in encodings else x)
 
 
 def _pointwise(image: Tensor, weight: Tensor) -> Tensor:

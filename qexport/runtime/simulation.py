@@ -4,10 +4,12 @@ import copy
 import functools
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from qexport.artifact import QuantizedModel
-from qexport.htp.pt2e import CACHE, HostStage
+from qexport.encodings import Encoding
+from qexport.htp.pt2e import CACHE, HostStage, Rounding, snapped
 from qexport.models.slots import host_shape
 from qexport.models.stages import layer_name
 from qexport.runtime.session import RunnerSession
@@ -22,7 +24,7 @@ class Simulation:
         self._kinds = {name: model.kind(name) for name in model.decoder.stage_names}
         self._graphs: dict[tuple[str, int, int], HostStage] = {}
         self._floats = lambda name: model.stage(name).floats()
-        self._rounds = True
+        self._activation: Rounding = snapped
         if model.weights <= RESIDENT_WEIGHTS:
             self._floats = functools.cache(self._floats)
 
@@ -31,10 +33,23 @@ class Simulation:
         longest = self.model.decoder.context
         return RunnerSession(self, self.model, *host_shape(min(context or longest, longest)))
 
-    def without_activation_rounding(self) -> Self:
-        """The same weights with float activations. The cache is still clipped, for the sake of its unused slots."""
+    def rounded_otherwise(self, offset_steps: int) -> Self:
+        """A second simulation, whose distance from this one shows how far rounding alone moves a result.
+
+        Its activations stay in float, and each channel of a product is off by up to `offset_steps` of its encoding.
+        """
+        generator = torch.Generator().manual_seed(0)
+
+        def activation(name: str, values: Tensor, encoding: Encoding) -> Tensor:
+            if name in CACHE:
+                return encoding.clip(values)  # unused slots hold minus infinity
+            if name.endswith(".out") or name.startswith("matmul"):
+                offsets = torch.rand(values.shape[1], 1, 1, generator=generator) * 2 - 1
+                return values + offsets * offset_steps * encoding.scale
+            return values
+
         other = copy.copy(self)
-        other._rounds = False
+        other._activation = activation
         return other
 
     def __call__(
@@ -60,6 +75,4 @@ class Simulation:
         graph = self._graphs[kind, tokens, slots]
         graph.load(self._floats(name))
         encodings = self.model.header.stages[name].encodings
-        if self._rounds:
-            return graph.simulate(inputs, encodings)
-        return graph.run(inputs, lambda key, values: encodings[key].clip(values) if key in CACHE else values)
+        return graph.simulate(inputs, encodings, self._activation)

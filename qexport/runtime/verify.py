@@ -17,6 +17,7 @@ from qexport.htp.emulator import Emulator
 from qexport.htp.lower import lower
 from qexport.manifest import PROGRAM, EmulatorRun, Verification
 from qexport.models.tokenizer import Tokenizer
+from qexport.quant_recipes.socs import find_soc
 from qexport.runner import Target
 from qexport.runtime.session import RunnerSession
 from qexport.runtime.simulation import Simulation
@@ -33,6 +34,9 @@ EXCERPT_LAYERS = 1
 # The HTP and the simulation round the same tensors, but one flipped rounding changes all that follow. So they
 # may differ by what rounding activations does to the simulation, twice over, plus the HTP's own approximations.
 NOISE_FACTOR, TOLERANCE = 2.0, 0.02
+# Measured op by op on the emulator: before V73, and with 4-bit weights per channel, each channel of a product
+# is off by up to about this many steps of its encoding. Otherwise it is within a few.
+COARSE_PRODUCT_STEPS = 16
 
 
 def verify(
@@ -94,7 +98,7 @@ def compare(
     """One prefill call, and decode steps that go on from its cache. Raises GateError on a mismatch."""
     simulation = Simulation(model)
     expected = RunnerSession(simulation, model, target.prefill)
-    unrounded = RunnerSession(simulation.without_activation_rounding(), model, target.prefill)
+    otherwise = RunnerSession(simulation.rounded_otherwise(product_error(model, target)), model, target.prefill)
     actual = RunnerSession(emulator, model, target.prefill)
     steps = min(steps, target.context - (target.prefill or 0))
     start = 0
@@ -102,7 +106,7 @@ def compare(
         primer = simulation.session()
         start = min(len(tokens) - steps, target.context // 2)
         primer.feed(tokens[:start])
-        for session in (expected, unrounded, actual):
+        for session in (expected, otherwise, actual):
             session.copy_cache(primer)
     end = start + (target.prefill or 0)
     calls = [tokens[:end]] * bool(target.prefill) + [[token] for token in tokens[end : end + steps]]
@@ -111,8 +115,8 @@ def compare(
     for call in calls:
         where = "the prefill call" if len(call) > 1 else f"the decode step at position {actual.cached}"
         new = slice(actual.cached, actual.cached + len(call))
-        logits = [session.feed(call) for session in (actual, expected, unrounded)]
-        for index, caches in enumerate(zip(actual.caches, expected.caches, unrounded.caches, strict=True)):
+        logits = [session.feed(call) for session in (actual, expected, otherwise)]
+        for index, caches in enumerate(zip(actual.caches, expected.caches, otherwise.caches, strict=True)):
             keys, values = [cache.keys[..., new] for cache in caches], [cache.values[:, :, new] for cache in caches]
             for name, tensors in (("keys", keys), ("values", values)):
                 cache_error = max(cache_error, _check(f"the {name} of layer {index} in {where}", *tensors))
@@ -130,10 +134,16 @@ def compare(
     )
 
 
-def _check(what: str, actual: Tensor, expected: Tensor, unrounded: Tensor) -> float:
+def product_error(model: QuantizedModel, target: Target) -> int:
+    weights = (weight for name in model.decoder.stage_names for weight in model.stage(name).weights.values())
+    coarse = find_soc(target.soc).htp < 73 or any(weight.bits == 4 and weight.block_steps is None for weight in weights)
+    return COARSE_PRODUCT_STEPS if coarse else 0
+
+
+def _check(what: str, actual: Tensor, expected: Tensor, otherwise: Tensor) -> float:
     size = expected.norm().clamp(min=torch.finfo().tiny)
     error = float((actual - expected).norm() / size)
-    allowed = TOLERANCE + NOISE_FACTOR * float((unrounded - expected).norm() / size)
+    allowed = TOLERANCE + NOISE_FACTOR * float((otherwise - expected).norm() / size)
     if not error <= allowed:
         raise GateError(
             f"The compiled model does not match the simulation. The first to diverge are {what}: off by {error:.1%}, "
