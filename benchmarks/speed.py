@@ -92,9 +92,7 @@ def chips(calibration, work):
     print(f"quantized {sum('Quantize' in manifest.seconds for manifest in manifests)} time(s)")
     for before, file, manifest in zip(files, files[1:], manifests[1:], strict=False):
         added, compiler = file.stat().st_mtime - before.stat().st_mtime, manifest.compilation.compiler_seconds
-        print(
-            f"{manifest.settings.soc}: adds {added:.0f} s, {added / compiler:.2f} times its {compiler} s in the compiler"
-        )
+        print(f"{manifest.settings.soc}: adds {added:.0f} s, {added / compiler:.2f} times the compiler's {compiler} s")
     print(f"rerun: {run(command, work, 'chips')}", flush=True)
 
 
@@ -105,7 +103,8 @@ def sizes(calibration, work):
         cost, manifest = export(model, model, ["--no-verify", "--calib-tokens", 4096], calibration, work)
         first = first or (cost, plan.architecture.weights)
         print(
-            f"  to the first: weights {plan.architecture.weights / first[1]:.1f}, time {cost.seconds / first[0].seconds:.1f}, "
+            f"  to the first: weights {plan.architecture.weights / first[1]:.1f}, "
+            f"time {cost.seconds / first[0].seconds:.1f}, "
             f"memory {cost.peak_bytes / first[0].peak_bytes:.1f}; predicted to measured: "
             f"file {plan.estimates.file_bytes / manifest.files['model.pte'].bytes:.3f}, "
             f"memory {plan.estimates.host_memory_bytes / cost.peak_bytes:.2f}",

@@ -13,6 +13,7 @@ from qexport.schema import Record
 
 FORMAT_VERSION = 1
 MANIFEST, PROGRAM, QUANTIZED, README = "manifest.json", "model.pte", "quantized.safetensors", "README.md"
+RunFile = Literal["model.pte", "twin", "excerpt"]
 
 
 def _inside_bundle(name: str) -> str:
@@ -56,7 +57,7 @@ class Compilation(Record):
 
 
 class EmulatorRun(Record):
-    file: Literal["model.pte", "twin", "excerpt"]
+    file: RunFile
     layers: int
     prefill_calls: int
     decode_steps: int

@@ -21,8 +21,9 @@ from qexport.textfile import read_corpus
 from qexport.versions import code_identity
 
 PREFILL = 128
-CALIBRATION_TOKENS = 16_384
-# Above this many weights the default calibration is halved, to keep an export within the hour on a small PC.
+# GPTQ needs many tokens to round to 4 bits; ranges and wider weights gain nothing from them.
+CALIBRATION_TOKENS, CALIBRATION_TOKENS_4_BIT = 4096, 16_384
+# Above this many weights those are halved, to keep an export within the hour on a small PC.
 LARGE_MODEL = 1_000_000_000
 
 
@@ -121,7 +122,7 @@ def make_plan(options: ExportOptions) -> Plan:
         shards=split_into_shards(architecture, recipe, 2 if prefill and not sharing else 1, options.shards),
         mask_rank=mask_rank,
     )
-    tokens = options.calib_tokens or CALIBRATION_TOKENS // (2 if architecture.weights > LARGE_MODEL else 1)
+    tokens = options.calib_tokens or _default_tokens(architecture, recipe)
     tokens = -(-tokens // options.context) * options.context  # whole windows, so that late positions are reached
     plan = Plan(
         **dict(target),
@@ -156,6 +157,12 @@ def _recipe_for(soc: Soc, options: ExportOptions) -> Recipe:
         )
     sharing = soc.shares_weights if recipe.weight_sharing is None else recipe.weight_sharing
     return recipe.model_copy(update={"kv_bits": recipe.kv_bits or soc.kv_bits, "weight_sharing": sharing})
+
+
+def _default_tokens(model: Architecture, recipe: Recipe) -> int:
+    if all(form.bits > 4 for form in recipe.formats):
+        return CALIBRATION_TOKENS
+    return CALIBRATION_TOKENS_4_BIT // (2 if model.weights > LARGE_MODEL else 1)
 
 
 def _calibration_source(calib: str | None) -> tuple[str | None, str | None]:

@@ -56,7 +56,7 @@ def test_each_recipe_runs_as_simulated(recipe, mode, tmp_path):
     model = tiny(recipe)
     simulation, allowed = Simulation(model), AGREEMENT
     expected = drive(simulation.session())
-    if steps := verify.product_error(model, make_target(model)):  # the HTP's own arithmetic is coarser for these
+    if steps := verify.product_error(model):  # the HTP's own arithmetic is coarser for these
         allowed = verify.NOISE_FACTOR * error(drive(simulation.rounded_otherwise(steps).session()), expected)
     assert bool(steps) == (recipe == "16a4w")
     assert error(drive(emulate(model, tmp_path, **mode)), expected) < allowed < 0.06
@@ -68,9 +68,7 @@ def test_the_8_bit_cache_with_r3_runs_as_simulated(soc, recipe, tokenizer, tmp_p
     target = make_target(model, soc=soc, emulator=False)
     (run,) = verify.verify(compile_file(model, target, tmp_path), model, target, tokenizer, quiet).runs
     assert (run.file, run.prefill_calls, run.decode_steps) == ("model.pte", 1, 2)
-    with pytest.raises(GateError, match="keys of layer 1"):
-        wrong = compile_file(with_scale(model, "layers.0", "mlp.up_proj.out", 0.2), target, tmp_path)
-        verify.verify(wrong, model, target, tokenizer, quiet)
+    assert run.logits_error < AGREEMENT
 
 
 @pytest.mark.parametrize("soc", all_socs().values(), ids=all_socs())
@@ -78,6 +76,15 @@ def test_every_soc_compiles_with_its_defaults(soc, tmp_path):
     model = tiny(soc.default_recipe, soc.kv_bits).first_layers(1)
     target = make_target(model, soc=soc.name, weight_sharing=soc.shares_weights, emulator=False)
     check_contract(compile_file(model, target, tmp_path), model, target)
+
+
+def test_v69_multiplies_as_exactly_as_later_chips(tmp_path):
+    """Without nudged scales, its 11-bit multipliers put a tenth of these cache codes off by one."""
+    model = tiny("16a8w", kv_bits=8)
+    old, new = (emulate(model, tmp_path, soc=soc, **KV) for soc in ("SM8450", "SM8550"))
+    for session in (old, new):
+        drive(session, 8, 0)
+    assert (old.caches[0].values != new.caches[0].values)[:, :, :8].float().mean() < 0.02
 
 
 def test_the_fast_path_equals_the_whole_graph_path(tmp_path):

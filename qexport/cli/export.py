@@ -24,7 +24,7 @@ def export(
     context: Annotated[int, Option(help="Tokens of prompt and answer together.")] = 1024,
     prefill: Annotated[int | None, Option(help="Tokens in a prefill call. Default: 128.")] = None,
     calib: Annotated[str | None, Option(help="An lm-eval task or a text file. Default: WikiText.")] = None,
-    calib_tokens: Annotated[int | None, Option(help="Default: 16384, and half that above 1B weights.")] = None,
+    calib_tokens: Annotated[int | None, Option(help="Default: 4096, and up to 16384 for 4-bit weights.")] = None,
     eval_text: Annotated[str | None, Option(help="A file to measure quality on. Default: held-out text.")] = None,
     eval_tokens: Annotated[int, Option(help="Tokens to measure quality on.")] = 4096,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of the Hub repository.")] = None,

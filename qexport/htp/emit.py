@@ -96,7 +96,9 @@ class _Value:
 class Emitter:
     """Emits the layers of one shard for one method; the first shard embeds, and the last has the head."""
 
-    def __init__(self, model: QuantizedModel, template_of: Callable[[str], Template], signature: Signature) -> None:
+    def __init__(
+        self, model: QuantizedModel, template_of: Callable[[str, int], Template], signature: Signature
+    ) -> None:
         self.model, self.template_of, self.signature = model, template_of, signature
         self.graph = Graph()
         self._inputs: dict[Port, _Value] = {}
@@ -152,7 +154,7 @@ class Emitter:
 
     def _stage(self, name: str, arguments: list[Callable[[], _Value]], results: list[Port | None]) -> list[_Value]:
         """Emit one stage. An argument that it ignores is never built, since QNN drops unused inputs."""
-        template, stage = self.template_of(name), self.model.stage(name)
+        template, stage = self.template_of(self.model.kind(name), self.signature.length), self.model.stage(name)
         values = {key: argument() for key, argument in zip(template.inputs, arguments, strict=True) if key}
         encodings = dict(stage.encodings) | {
             template.tensors[key].encoding: item.encoding for key, item in values.items()

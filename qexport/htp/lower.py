@@ -30,11 +30,10 @@ def lower(model: QuantizedModel, target: Target, path: Path, advance: Advance) -
     bounds = list(itertools.pairwise([0, *itertools.accumulate(target.shards)]))
     shards, ops, seconds = [], 0, 0.0
     for index, (start, stop) in enumerate(bounds):
-        graphs = {}
+        graphs: dict[str, Graph] = {}
         for method, signature in signatures.items():
             advance(index * (len(signatures) + 1) + len(graphs), len(bounds) * (len(signatures) + 1))
-            emitter = Emitter(model, lambda name, n=signature.length: template_of(model.kind(name), n), signature)
-            graphs[method] = emitter.emit(range(start, stop))
+            graphs[method] = Emitter(model, template_of, signature).emit(range(start, stop))
         ops += sum(len(graph.ops) for graph in graphs.values())
         began = time.monotonic()
         context = compile_context(graphs, specs, target.soc)

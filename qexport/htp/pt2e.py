@@ -9,7 +9,7 @@ import collections
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
@@ -40,6 +40,14 @@ class Source:
 
     op: str  # an ATen op's name, or "input", "constant", "cache" or "masked"
     scores: str | None = None  # for "masked": the encoding of the attention scores before the mask
+
+
+class Product(NamedTuple):
+    """A convolution or matrix product, by the names of its encodings. A convolution's second is its weight's name."""
+
+    first: str
+    second: str
+    output: str
 
 
 class Tap(ObserverBase):
@@ -89,11 +97,11 @@ class _Annotator(QnnQuantizer):
         self.sources: dict[str, Source] = {}
         self.weights: dict[str, str] = {}  # stored name -> attribute of the graph
         self.constants: dict[str, str] = {}
+        self.products: list[Product] = []
         self.constant_encodings: dict[str, str] = {}
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
-        results = model.graph.output_node().args[0]
-        assert isinstance(results, tuple | list)
+        results: Any = model.graph.output_node().args[0]
         has_cache = any(node.name == CACHE[0] for node in model.graph.find_nodes(op="placeholder"))
         new_cache = dict(zip(results[1:], CACHE, strict=True)) if has_cache else {}
         nodes = [node for node in model.graph.nodes if node.op != "output" and _is_float(node)]
@@ -108,6 +116,9 @@ class _Annotator(QnnQuantizer):
             if node.op == "get_attr":
                 self.constants[own_names[node]] = str(node.target)
                 self.constant_encodings[own_names[node]] = name
+            if _op(node) in ("conv2d", "matmul"):
+                first, second = node.all_input_nodes
+                self.products.append(Product(names[first], names.get(second) or _stored_name(second), name))
             moves = _op(node) in MOVES - {"embedding"} and not new_cache.keys() & {node, *node.users}
             tapped = isinstance(node.meta["val"], Tensor) and (self.tap_moves or not moves)
             node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(
@@ -181,6 +192,7 @@ class PreparedStage:
         annotator = _Annotator(kv_bits, tap_moves)
         self.graph = prepare_pt2e(traced, annotator)
         self.sources = annotator.sources
+        self.products = annotator.products
         self.weights = annotator.weights
         self.constants = annotator.constants
         self.constant_encodings = annotator.constant_encodings

@@ -84,6 +84,10 @@ class Recipe(Settings):
     weight_sharing: bool | None = None
 
     @property
+    def formats(self) -> list[WeightFormat]:
+        return [self.weights, self.head, *self.overrides]
+
+    @property
     def summary(self) -> str:
         parts = [str(self.weights)]
         for item in self.overrides:
@@ -99,10 +103,9 @@ class Recipe(Settings):
 
     def obstacle(self, soc: Soc) -> str | None:
         """Why the chip cannot run this recipe, if it cannot."""
-        formats = [self.weights, self.head, *self.overrides]
         needs = [
-            ("block weights", BLOCK_WEIGHTS_FROM, any(item.block for item in formats)),
-            ("16-bit weights", MATMUL_16_BIT_FROM, any(item.bits == 16 for item in formats)),
+            ("block weights", BLOCK_WEIGHTS_FROM, any(item.block for item in self.formats)),
+            ("16-bit weights", MATMUL_16_BIT_FROM, any(item.bits == 16 for item in self.formats)),
             ("16-bit keys and values", MATMUL_16_BIT_FROM, self.kv_bits == 16),
         ]
         return next(

@@ -29,7 +29,7 @@ def rotate_residual(stage: nn.Module) -> None:
     """
     parts = projections(stage)
     if isinstance(stage, Embedding):
-        stage.table = spread(stage.table)
+        stage.table.copy_(spread(stage.table))
     elif isinstance(stage, Head):
         _rotate_inputs(stage.norm, [stage.lm_head])
     elif isinstance(stage, Layer):

@@ -21,6 +21,7 @@ from qexport.models.slots import host_shape, padded, run_layer
 from qexport.models.stages import Decoder, Embedding, Layer, layer_index, stored_name
 from qexport.quant_recipes.recipe import Recipe, WeightFormat
 from qexport.quantize import folds
+from qexport.quantize.multipliers import make_multipliers_exact
 from qexport.quantize.ranges import Ranges
 from qexport.quantize.rounding import Feedback, round_weight
 from qexport.quantize.statistics import Statistics
@@ -32,7 +33,7 @@ R3_GAIN = 1.5
 HEAD_WINDOWS = 4
 
 
-def prepared_for_rounding(decoder: Decoder, name: str, recipe: Recipe) -> nn.Module:
+def prepared_for_rounding(decoder: Decoder, name: str, recipe: Recipe) -> Any:
     """A float stage with the folds that need no calibration."""
     stage = decoder.stage(name)
     family = families().get(decoder.config.model_type)
@@ -153,6 +154,7 @@ class StageQuantizer:
             if isinstance(stage, Layer):
                 window.copy_(output[0])
         result.encodings, result.mask_depth = ranges.encodings(self.kv_bits), ranges.mask_depth()
+        make_multipliers_exact(result, graph.products)
 
         exact = self._run(name, stage, sample)
         rounded = self._run(name, lambda *inputs: graph.simulate(inputs, result.encodings), sample)

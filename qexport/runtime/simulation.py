@@ -36,14 +36,14 @@ class Simulation:
     def rounded_otherwise(self, offset_steps: int) -> Self:
         """A second simulation, whose distance from this one shows how far rounding alone moves a result.
 
-        Its activations stay in float, and each channel of a product is off by up to `offset_steps` of its encoding.
+        Its activations stay in float, and each channel of a projection is off by up to `offset_steps` of its encoding.
         """
         generator = torch.Generator().manual_seed(0)
 
         def activation(name: str, values: Tensor, encoding: Encoding) -> Tensor:
             if name in CACHE:
                 return encoding.clip(values)  # unused slots hold minus infinity
-            if name.endswith(".out") or name.startswith("matmul"):
+            if name.endswith(".out"):
                 offsets = torch.rand(values.shape[1], 1, 1, generator=generator) * 2 - 1
                 return values + offsets * offset_steps * encoding.scale
             return values

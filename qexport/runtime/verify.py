@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,9 +14,8 @@ from qexport.events import Advance
 from qexport.htp.contract import check_contract
 from qexport.htp.emulator import Emulator
 from qexport.htp.lower import lower
-from qexport.manifest import PROGRAM, EmulatorRun, Verification
+from qexport.manifest import PROGRAM, EmulatorRun, RunFile, Verification
 from qexport.models.tokenizer import Tokenizer
-from qexport.quant_recipes.socs import find_soc
 from qexport.runner import Target
 from qexport.runtime.session import RunnerSession
 from qexport.runtime.simulation import Simulation
@@ -34,7 +32,7 @@ EXCERPT_LAYERS = 1
 # The HTP and the simulation round the same tensors, but one flipped rounding changes all that follow. So they
 # may differ by what rounding activations does to the simulation, twice over, plus the HTP's own approximations.
 NOISE_FACTOR, TOLERANCE = 2.0, 0.02
-# Measured op by op on the emulator: before V73, and with 4-bit weights per channel, each channel of a product
+# Measured op by op on the emulator: with 4-bit weights per channel, each channel of a product
 # is off by up to about this many steps of its encoding. Otherwise it is within a few.
 COARSE_PRODUCT_STEPS = 16
 
@@ -44,18 +42,16 @@ def verify(
 ) -> Verification:
     check_contract(program, model, target)
     tokens = tokenizer.prompt(TEXT * (1 + (target.prefill or 0) // 16)) * DECODE_STEPS
+    file: RunFile = "twin" if target.weight_sharing else "model.pte"
+    advance(0, 2)
     if model.weights <= LARGE_MODEL:
-        advance(0, 2)
         with emulator_for(program, model, target) as emulator:
             advance(1, 2)
-            runs = [
-                compare(emulator, model, target, tokens, DECODE_STEPS, "twin" if target.weight_sharing else PROGRAM)
-            ]
+            runs = [compare(emulator, model, target, tokens, DECODE_STEPS, file)]
     else:
-        advance(0, 2)
         decode_only = target.model_copy(update={"mode": "kv", "prefill": None})
         with emulator_for(program, model, decode_only) as emulator:
-            runs = [compare(emulator, model, decode_only, tokens, 1, "twin" if target.weight_sharing else PROGRAM)]
+            runs = [compare(emulator, model, decode_only, tokens, 1, file)]
         advance(1, 2)
         if target.prefill:
             excerpt, short = model.first_layers(EXCERPT_LAYERS), target.model_copy(update={"shards": (EXCERPT_LAYERS,)})
@@ -93,12 +89,12 @@ def compare(
     target: Target,
     tokens: list[int],
     steps: int,
-    file: Literal["model.pte", "twin", "excerpt"],
+    file: RunFile,
 ) -> EmulatorRun:
     """One prefill call, and decode steps that go on from its cache. Raises GateError on a mismatch."""
     simulation = Simulation(model)
     expected = RunnerSession(simulation, model, target.prefill)
-    otherwise = RunnerSession(simulation.rounded_otherwise(product_error(model, target)), model, target.prefill)
+    otherwise = RunnerSession(simulation.rounded_otherwise(product_error(model)), model, target.prefill)
     actual = RunnerSession(emulator, model, target.prefill)
     steps = min(steps, target.context - (target.prefill or 0))
     start = 0
@@ -134,10 +130,9 @@ def compare(
     )
 
 
-def product_error(model: QuantizedModel, target: Target) -> int:
+def product_error(model: QuantizedModel) -> int:
     weights = (weight for name in model.decoder.stage_names for weight in model.stage(name).weights.values())
-    coarse = find_soc(target.soc).htp < 73 or any(weight.bits == 4 and weight.block_steps is None for weight in weights)
-    return COARSE_PRODUCT_STEPS if coarse else 0
+    return COARSE_PRODUCT_STEPS * any(weight.bits == 4 and weight.block_steps is None for weight in weights)
 
 
 def _check(what: str, actual: Tensor, expected: Tensor, otherwise: Tensor) -> float:
