@@ -14,11 +14,22 @@ import psutil
 from pydantic import ValidationError
 
 from qexport.cache import file_sha256
+from qexport.describe import bundle_readme
 from qexport.errors import InputError, QexportError
 from qexport.events import Listener, ignore
 from qexport.htp.sdk import check_host
 from qexport.isolation import new_log, run_in_worker
-from qexport.manifest import FORMAT_VERSION, MANIFEST, PROGRAM, QUANTIZED, Manifest, Quality, Verification
+from qexport.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    PROGRAM,
+    QUANTIZED,
+    README,
+    FileRecord,
+    Manifest,
+    Quality,
+    Verification,
+)
 from qexport.schema import Record, problems
 from qexport.textfile import read_text
 
@@ -111,6 +122,20 @@ def read_manifest(folder: Path) -> Manifest:
         raise InputError(f"{file} is damaged: {next(problems(error))[1]} Export the bundle again.") from error
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{file} is not a qexport manifest ({error!r}). Export the bundle again.") from error
+
+
+def seal(folder: Path, manifest: Manifest) -> Manifest:
+    """Write the README and then the manifest, with the checksums of everything else in the folder."""
+
+    def record(path: Path) -> FileRecord:
+        return FileRecord(bytes=path.stat().st_size, sha256=file_sha256(path))
+
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    files = {name: record(path) for name, path in paths.items() if name not in (MANIFEST, README)}
+    (folder / README).write_text(bundle_readme(manifest.model_copy(update={"files": files})), encoding="utf-8")
+    manifest = manifest.model_copy(update={"files": files | {README: record(folder / README)}})
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    return manifest
 
 
 def check_output(out: Path, force: bool) -> None:

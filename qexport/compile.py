@@ -4,16 +4,13 @@ import shutil
 from pathlib import Path
 
 from qexport import runner
-from qexport.cache import Entry, file_sha256
-from qexport.describe import bundle_readme
+from qexport.bundle import seal
+from qexport.cache import Entry
 from qexport.events import Listener
 from qexport.manifest import (
-    MANIFEST,
     PROGRAM,
     QUANTIZED,
-    README,
     ExportSettings,
-    FileRecord,
     Manifest,
     ModelRecord,
     RunnerSetup,
@@ -59,12 +56,8 @@ def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
         warnings=steps.warnings,
         seconds=steps.seconds,
         fingerprint=plan.fingerprint(steps.weights),
-        files=_files(folder, "*"),
     )
-    (folder / README).write_text(bundle_readme(manifest), encoding="utf-8")
-    manifest = manifest.model_copy(update={"files": manifest.files | _files(folder, README)})
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    return manifest
+    return seal(folder, manifest)
 
 
 def quantize(plan: Plan, listener: Listener) -> list[Entry]:
@@ -72,11 +65,3 @@ def quantize(plan: Plan, listener: Listener) -> list[Entry]:
     steps = Steps(plan, listener)
     steps.quantize(steps.calibration_text())
     return steps.entries
-
-
-def _files(folder: Path, pattern: str) -> dict[str, FileRecord]:
-    return {
-        path.relative_to(folder).as_posix(): FileRecord(bytes=path.stat().st_size, sha256=file_sha256(path))
-        for path in sorted(folder.rglob(pattern))
-        if path.is_file()
-    }

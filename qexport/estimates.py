@@ -9,7 +9,7 @@ from qexport.schema import Record
 
 # A context may take 4 GB of the DSP's memory, and on V68 a graph 2 GiB. Shards stay far below both,
 # because the compiler needs several times a shard's size on the host.
-SHARD_BYTES = 600_000_000
+SHARD_BYTES = 400_000_000
 # Measured on compiled files and on exports of SmolLM2; docs/performance.md compares them with the results.
 BYTES_PER_ROW = 8
 BYTES_PER_BLOCK = 1

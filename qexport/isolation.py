@@ -125,6 +125,12 @@ def run_in_fork(what: str, work: Callable[[], Result]) -> Result:
     return result
 
 
+def release_memory() -> None:
+    """Traced graphs hold their tensors in reference cycles, and glibc keeps what is freed unless it is asked."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def _die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:

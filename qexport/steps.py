@@ -17,6 +17,7 @@ from qexport.manifest import PROGRAM, QUANTIZED, Calibration, Compilation, Quali
 from qexport.models import runner_prompt
 from qexport.models.load import load_config, load_model
 from qexport.models.parity import check_parity
+from qexport.models.source import Source
 from qexport.models.stages import Decoder
 from qexport.models.tokenizer import Tokenizer
 from qexport.plan import Plan
@@ -43,7 +44,7 @@ class Steps:
         self.warnings = list(plan.warnings)
         self.seconds: dict[str, float] = {}
         self.entries: list[Entry] = []
-        self.weights = self._run("Fetch the checkpoint", lambda advance: self._fetch())
+        self.weights, self._local = self._run("Fetch the checkpoint", lambda advance: self._fetch())
 
     def calibration_text(self) -> Corpus:
         plan = self.plan
@@ -134,13 +135,14 @@ class Steps:
             self.warnings.append(f"The runtime's tokenizer library cannot use this tokenizer: {error}")
         return version, matches, stops
 
-    def _fetch(self) -> str:
+    def _fetch(self) -> tuple[str, Source]:
+        """The identity of the weights, and their folder, so that no later step asks the network for them."""
         plan = self.plan
-        tokenizer = self._tokenizer()
+        tokenizer = Tokenizer(plan.source.folder())
         tokenizer.check_fits(load_config(tokenizer.folder).vocab_size)
         if plan.eval_text:
             evaluation_windows(Path(plan.eval_text), tokenizer, plan.eval_tokens, plan.context)
-        return plan.weights_identity()
+        return plan.weights_identity(), Source(location=str(tokenizer.folder))
 
     def _read_text(self, advance: Advance) -> Corpus:
         plan = self.plan
@@ -178,10 +180,10 @@ class Steps:
         return name, tokenizer.windows(corpus.held_out[: plan.eval_tokens], plan.context)
 
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.plan.source.folder())
+        return Tokenizer(self._local.folder())
 
     def _float_model(self) -> Any:
-        return load_model(self.plan.source, self.plan.adapter)
+        return load_model(self._local, self.plan.adapter)
 
     def _entry(self, kind: str, *inputs: Any) -> Entry:
         self.entries.append(Entry(kind, digest(code_identity(), inputs)))

@@ -79,11 +79,10 @@ def test_every_soc_compiles_with_its_defaults(soc, tmp_path):
 
 
 def test_v69_multiplies_as_exactly_as_later_chips(tmp_path):
-    """Without nudged scales, its 11-bit multipliers put a tenth of these cache codes off by one."""
+    """Layer 0 shows its 11-bit multipliers, and the logits its miscompiled slices of a single query row."""
     model = tiny("16a8w", kv_bits=8)
     old, new = (emulate(model, tmp_path, soc=soc, **KV) for soc in ("SM8450", "SM8550"))
-    for session in (old, new):
-        drive(session, 8, 0)
+    assert error(drive(old, 8, 0), drive(new, 8, 0)) < 0.05
     assert (old.caches[0].values != new.caches[0].values)[:, :, :8].float().mean() < 0.02
 
 

@@ -14,12 +14,12 @@ from qexport.batch import ray_tasks
 from qexport.batch.cluster import Finished
 from qexport.batch.jobs import Job
 from qexport.batch.parcels import Files, Parcel, local_inputs, unpack
-from qexport.cache import file_sha256
-from qexport.describe import bundle_readme, size
+from qexport.bundle import seal
+from qexport.describe import size
 from qexport.errors import InputError, QexportError
 from qexport.events import Event, Notice, Progress
 from qexport.isolation import new_log
-from qexport.manifest import MANIFEST, README, FileRecord, Manifest
+from qexport.manifest import Manifest
 from qexport.plan import Plan
 from qexport.versions import code_identity
 
@@ -102,13 +102,8 @@ def _write_bundle(plan: Plan, manifest: Manifest, files: Files, folder: Path) ->
     """A node knows the inputs by its own paths. The bundle names them as a local export would."""
     unpack(files, folder)
     model = manifest.model.model_copy(update={"location": plan.model, "adapter": plan.adapter})
-    manifest = manifest.model_copy(update={"model": model, "fingerprint": plan.fingerprint(model.weights_identity)})
-    readme = folder / README
-    readme.write_text(bundle_readme(manifest), encoding="utf-8")
-    record = FileRecord(bytes=readme.stat().st_size, sha256=file_sha256(readme))
-    manifest = manifest.model_copy(update={"files": manifest.files | {README: record}})
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    return manifest
+    fingerprint = plan.fingerprint(model.weights_identity)
+    return seal(folder, manifest.model_copy(update={"model": model, "fingerprint": fingerprint}))
 
 
 def _failure(error: Exception) -> QexportError:

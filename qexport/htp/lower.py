@@ -19,6 +19,7 @@ from qexport.htp.emit import Emitter, Graph
 from qexport.htp.program import Shard, write_program
 from qexport.htp.signature import Signature
 from qexport.htp.template import Template, with_plain_table
+from qexport.isolation import release_memory
 from qexport.manifest import Compilation
 from qexport.runner import Target
 
@@ -38,8 +39,6 @@ def lower(model: QuantizedModel, target: Target, path: Path, advance: Advance) -
         began = time.monotonic()
         context = compile_context(graphs, specs, target.soc)
         seconds += time.monotonic() - began
-        for graph in graphs.values():
-            graph.ops.clear()  # they hold a copy of the weights
         shards.append(Shard(context, graphs))
     if len(shards) > 1:
         specs = compile_specs(target, max(_spill_fill_bytes(shard.context, specs) for shard in shards))
@@ -77,15 +76,19 @@ def compile_context(graphs: dict[str, Graph], specs: list[Any], soc: str) -> byt
                         f"QNN rejects the op {op_type} of {stage} on {soc}, and qexport never falls back to the CPU. "
                         "Use `--recipe 16a8w` with the chip's default cache, whose ops every HTP has."
                     )
+        release_memory()
         context = manager.Compile(list(graphs), [[op for *_, op in graph.ops] for graph in graphs.values()])
         if not len(context):
             raise QexportError(
                 f"QNN's compiler gave up on the graphs for {soc}. "
                 "Try a shorter --prefill or --context, or more --shards."
             )
-        return bytes(context)
     finally:
         manager.Destroy()
+        for graph in graphs.values():
+            graph.ops.clear()  # they hold a copy of the weights
+        release_memory()
+    return bytes(context)
 
 
 def _spill_fill_bytes(context: bytes, specs: list[Any]) -> int:

@@ -84,9 +84,12 @@ def locate(name: str, revision: str | None = None, config: str = CONFIG) -> tupl
             f"The {what} {name!r} is not a folder, a Hub id such as owner/name, or a short name. "
             "Check the path; `qexport models` lists the short names."
         )
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     with _hub_errors(repository):
+        if not isinstance(try_to_load_from_cache(repository, config, revision=revision), str):
+            # This fails after one timeout, whereas a download retries a silent network for minutes.
+            get_hf_file_metadata(hf_hub_url(repository, config, revision=revision))
         file = Path(hf_hub_download(repository, config, revision=revision))
     return Source(location=repository, revision=file.parent.name), _read_json(file)
 
