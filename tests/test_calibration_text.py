@@ -1,8 +1,7 @@
-import json
-
 import pytest
 from checkpoints import make_model, prose
 from pipeline import quiet
+from wikitext import local_wikitext
 
 import qexport
 from qexport.models.tokenizer import Tokenizer
@@ -45,24 +44,8 @@ def test_sampled_text_is_seeded_and_its_held_out_part_differs(tokenizer):
     assert [len(window) for window in first] == [128, 128, 44] and first[0][0] == IM_START != first[1][0]
 
 
-def local_wikitext(folder, train):
-    """The `datasets` library prefers a folder of a data set's name to the Hub. Only the train split has usable text."""
-    source = folder / "EleutherAI/wikitext_document_level"
-    source.mkdir(parents=True)
-    splits = {"train": train, "validation": [{"page": "short"}], "test": [{"page": "short"}]}
-    for split, rows in splits.items():
-        (source / f"{split}.jsonl").write_text(
-            "\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows)
-        )
-    files = [{"split": split, "path": f"{split}.jsonl"} for split in splits]
-    (source / "README.md").write_text(
-        f"---\nconfigs: {json.dumps([{'config_name': 'wikitext-2-raw-v1', 'data_files': files}])}\n---\n"
-    )
-
-
 def test_lm_evals_wikitext_calibrates_from_its_train_split(checkpoint, tmp_path, monkeypatch):
-    local_wikitext(tmp_path, [{"page": f" = Page {seed} = \n{prose(120, seed)}"} for seed in range(3)])
-    monkeypatch.chdir(tmp_path)
+    local_wikitext(tmp_path, monkeypatch, [{"page": f" = Page {seed} = \n{prose(120, seed)}"} for seed in range(3)])
     calibration = qexport.export(checkpoint, "SM8550", calib="WikiText", verify=False, **QUICK).manifest.calibration
     assert (calibration.source, calibration.name, calibration.tokens) == ("task", "wikitext", 128)
 
@@ -86,7 +69,6 @@ def test_an_explicit_task_does_not_fall_back(checkpoint, tmp_path):
 
 
 def test_only_a_failed_download_falls_back(checkpoint, tmp_path, monkeypatch):
-    local_wikitext(tmp_path, ["not json"])
-    monkeypatch.chdir(tmp_path)
+    local_wikitext(tmp_path, monkeypatch, ["not json"])
     with pytest.raises(qexport.QexportError, match=r"DatasetGenerationError|JSON|Arrow"):
         qexport.export(checkpoint, "SM8550", **QUICK | {"calib_tokens": 320})

@@ -8,7 +8,7 @@ import torch
 from checkpoints import make_model, prose
 from lm_eval.api.instance import Instance
 from pipeline import quiet, random_tokens
-from test_calibration_text import local_wikitext
+from wikitext import local_wikitext
 
 from qexport.artifact import read_header
 from qexport.models.tokenizer import Tokenizer
@@ -29,9 +29,11 @@ def test_figures_agree_with_transformers_and_torch():
     kl = torch.nn.functional.kl_div(ours, theirs, log_target=True, reduction="none").sum(-1)
     assert measured.perplexity == pytest.approx(perplexity, 1e-4)
     assert measured.perplexity_change == pytest.approx(perplexity / reference - 1, abs=1e-4)
-    assert measured.kl == pytest.approx(kl.mean(), 1e-3)
-    assert measured.kl_by_position[1] == pytest.approx(kl[512:600].mean(), 1e-3)
-    assert measured.top1_agreement == pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean(), abs=0.005)
+    assert measured.kl == pytest.approx(kl.mean().item(), 1e-3)
+    assert measured.kl_by_position[1] == pytest.approx(kl[512:600].mean().item(), 1e-3)
+    assert measured.top1_agreement == pytest.approx(
+        (ours.argmax(1) == theirs.argmax(1)).float().mean().item(), abs=0.005
+    )
 
 
 def test_loops_and_a_high_kl_get_a_warning_with_advice(bundle):
@@ -53,7 +55,7 @@ def test_the_lm_eval_model_scores_and_generates_as_transformers_does(checkpoint)
     prompt, whole = (torch.tensor([tokenizer.encode(text)]) for text in ("the river", "the river carries light"))
     labels = whole.masked_fill(torch.arange(whole.shape[1]) < prompt.shape[1], -100)
     ((score, _),) = harness.loglikelihood([Instance("loglikelihood", {}, ("the river", " carries light"), 0)])
-    assert score == pytest.approx(-model(whole, labels=labels).loss.item() * (labels >= 0).sum(), 1e-4)
+    assert score == pytest.approx(-model(whole, labels=labels).loss.item() * (labels >= 0).sum().item(), 1e-4)
 
     text = tokenizer.decode(model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :].tolist())
     end = [letter for letter in text if letter.isascii()][-1]
@@ -70,11 +72,11 @@ def test_generate_streams_the_answer_of_the_report(cli, bundle):
         assert result.stdout.split() == expected.split(), result.stderr
 
 
-def test_eval_on_the_emulator_gives_the_simulations_kl(cli, bundle, tmp_path):
+def test_eval_on_the_emulator_gives_the_simulations_kl(cli, bundle, tmp_path, monkeypatch):
     (tmp_path / "other.txt").write_text(prose(seed=5), encoding="utf-8")
-    local_wikitext(tmp_path, [{"page": "unused"}])
+    local_wikitext(tmp_path, monkeypatch, [{"page": "unused"}])
     flags = ["--eval-text", "other.txt", "--eval-tokens", 128, "--tasks", "wikitext", "--limit", 1, "--json"]
-    result = cli("eval", bundle.path, *flags, "--backend", "emulator", cwd=tmp_path)
+    result = cli("eval", bundle.path, *flags, "--backend", "emulator")
     assert result.returncode == 0, result.stderr
     emulated, simulated = json.loads(result.stdout), bundle.evaluate(text=tmp_path / "other.txt", tokens=128)
     assert emulated["quality"]["kl"] == pytest.approx(simulated.quality.kl, 0.15)
