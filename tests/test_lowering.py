@@ -57,7 +57,7 @@ def test_each_recipe_runs_as_simulated(recipe, mode, tmp_path):
     simulation, allowed = Simulation(model), AGREEMENT
     expected = drive(simulation.session())
     if steps := verify.product_error(model):  # the HTP's own arithmetic is coarser for these
-        allowed = verify.NOISE_FACTOR * error(drive(simulation.rounded_otherwise(steps).session()), expected)
+        allowed = error(drive(simulation.rounded_otherwise(steps).session()), expected)
     assert bool(steps) == (recipe == "16a4w")
     assert error(drive(emulate(model, tmp_path, **mode)), expected) < allowed < 0.06
 
