@@ -20,12 +20,12 @@ ROWS = {
     "default": ({}, {"emulator", "other texts"}),
     "16a8w": ({"recipe": "16a8w", "emulator": True}, {"emulator"}),
     "v69": ({"soc": "SM8450"}, {"emulator"}),
-    "16a4w": ({"recipe": "16a4w", "verify": False}, set()),
+    "16a4w": ({"recipe": "16a4w", "calib_tokens": 4096, "verify": False}, set()),
     "16a16w": ({"recipe": "16a16w", "verify": False}, set()),
     "sampled": ({"calib": None}, {"other texts"}),
     "outliers": ({"model": "outliers", "soc": "SM8450", "mode": "kv", "calib_tokens": 2048, "verify": False}, set()),
     "context-4096": ({"context": 4096, "calib_tokens": 8192, "mode": "kv", "verify": False}, set()),
-    "360m": ({"model": "smollm2_360m"}, {"other texts"}),
+    "360m": ({"model": "smollm2_360m", "calib_tokens": 8192, "verify": False}, {"other texts"}),
 }
 
 

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +14,7 @@ from tempfile import TemporaryDirectory
 import psutil
 import pytest
 from checkpoints import make_model, save_checkpoint
+from processes import cache_with_templates, have_ended, heed_ctrl_c, wait_for
 
 import qexport
 from qexport.pruning import prune_cache
@@ -66,14 +66,6 @@ def contents(out):
     return {path.name for path in out.iterdir()} - {".batch.lock"}
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
-    return value
-
-
 def workers_of(process):
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):
@@ -82,18 +74,12 @@ def workers_of(process):
     return found
 
 
-def have_ended(processes):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                return False
-    return True
-
-
 @contextmanager
 def started(*arguments):
     command = [sys.executable, "-m", "qexport", "batch", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+    ) as process:
         try:
             yield process
         finally:
@@ -107,11 +93,6 @@ def stages_until(process, last):
         if stages[-1] == last:
             return stages
     raise AssertionError(f"{last} never came: {stages}")
-
-
-def cache_with_templates(folder, common_folder):
-    shutil.copytree(common_folder / "cache/stages/template", folder / "stages/template")
-    return str(folder)
 
 
 @pytest.fixture(scope="module")

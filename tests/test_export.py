@@ -13,13 +13,17 @@ import pytest
 import torch
 from checkpoints import make_model, save_checkpoint
 from executorch.exir._serialize._program import deserialize_pte_binary
+from hypothesis import given
+from hypothesis import strategies as st
+from processes import cache_with_templates
 from safetensors.torch import load_file
 
 import qexport
 from qexport.artifact import read_header
+from qexport.bundle import read_manifest, seal
 from qexport.cache import Entry
 from qexport.describe import code_span
-from qexport.manifest import QUANTIZED, Manifest
+from qexport.manifest import QUANTIZED
 from qexport.models.tokenizer import Tokenizer
 
 FIXTURE = Path(__file__).parent / "fixtures/bundle-format-1"
@@ -34,10 +38,18 @@ def test_a_bundle_holds_what_it_promises(bundle):
     names = {"model.pte", QUANTIZED, "README.md", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
     assert set(manifest.files) == names == {path.name for path in bundle.path.iterdir()} - {"manifest.json"}
     assert qexport.Bundle.open(bundle.path) == bundle
-    assert Manifest.model_validate_json(manifest.model_dump_json()) == manifest
     assert [(run.file, run.prefill_calls, run.decode_steps) for run in manifest.verification.runs] == [("twin", 1, 2)]
     assert 0 < manifest.quality.kl < 0.05 and manifest.quality.text == "a held-out part of prose.txt"
     assert manifest.versions["qnn"].encode() in (bundle.path / "model.pte").read_bytes()
+
+
+@given(text=st.text(), kl=st.floats(allow_nan=False))
+def test_a_manifest_round_trips(tmp_path_factory, text, kl):
+    folder, stored = tmp_path_factory.mktemp("manifest"), read_manifest(FIXTURE)
+    quality = stored.quality.model_copy(update={"kl": kl, "text": text})
+    (folder / "model.pte").write_text(text, encoding="utf-8")
+    written = seal(folder, stored.model_copy(update={"warnings": [text], "quality": quality}))
+    assert read_manifest(folder) == written and written.quality == quality
 
 
 def test_the_file_has_the_runners_methods_and_tensors(bundle):
@@ -111,12 +123,7 @@ def test_a_broken_model_exits_3_and_keeps_the_bundle_it_was_to_replace(cli, bund
 def test_a_cold_export_repeats_itself_and_leaves_the_caller_alone(
     bundle, checkpoint, tiny_options, tmp_path, common_folder, monkeypatch, capfd
 ):
-    shutil.copytree(
-        common_folder / "cache/stages/template",
-        tmp_path / "cache/stages/template",
-        ignore=shutil.ignore_patterns("*.partial"),
-    )
-    monkeypatch.setenv("QEXPORT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("QEXPORT_CACHE", cache_with_templates(tmp_path / "cache", common_folder))
 
     def settings():
         return dict(os.environ), list(logging.root.handlers), logging.root.level, torch.backends.mkldnn.enabled

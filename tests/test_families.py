@@ -7,7 +7,7 @@ import torch
 from checkpoints import make_model
 from pipeline import CONTEXT, PREFILL, drive, emulate, error, float_logits, make_recipe, quantize
 
-from qexport.errors import GateError
+from qexport.errors import GateError, InputError
 from qexport.htp.lower import template_for
 from qexport.models.architecture import families, read_architecture
 from qexport.models.parity import check_parity
@@ -139,6 +139,11 @@ def test_an_unlisted_dense_decoder_goes_ahead(tmp_path):
     assert check_parity(decoder, decoder.stage) < 1e-4
     logits = drive(emulate(quantize(model, "16a16w"), tmp_path, mode="kv", prefill=None), prompt=6)
     assert error(logits, float_logits(model, prompt=6)) < TOLERANCE
+
+
+def test_a_window_without_a_mask_is_never_compiled(tmp_path):
+    with pytest.raises(InputError, match="--context 20"):
+        emulate(quantize(make_model("mistral", **CASES["mistral"][0] | {"sliding_window": 20})), tmp_path)
 
 
 def test_a_model_that_the_wrapper_gets_wrong_is_stopped():

@@ -6,10 +6,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
+from processes import have_ended, heed_ctrl_c, wait_for
 from test_export import flags
 
 import qexport
@@ -23,14 +23,6 @@ def arguments(bundle, checkpoint, tiny_options, tmp_path):
     return [checkpoint, *map(str, flags(options)), "--no-verify"]
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 300
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return result
-
-
 def compiling(process):
     """The worker and its fork, once the fork has loaded QNN."""
     assert process.poll() is None, process.stderr.read()
@@ -38,13 +30,6 @@ def compiling(process):
     with contextlib.suppress(psutil.Error):
         if len(children) > 1 and any("libQnnHtp" in region.path for region in children[1].memory_maps()):
             return children[:2]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_an_export_survives_each_fault_and_then_finishes(cli, arguments, tmp_path):
@@ -60,13 +45,13 @@ def test_an_export_survives_each_fault_and_then_finishes(cli, arguments, tmp_pat
             [sys.executable, "-m", "qexport", *arguments],
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+            preexec_fn=heed_ctrl_c,
         )
         children = wait_for(lambda process=process: compiling(process))
         (process if victim == "command" else children[1]).send_signal(number)
         errors = process.communicate()[1]
         assert (process.returncode, message in errors, "Traceback" in errors) == (code, True, False), errors
-        wait_for(lambda children=children: all(map(has_ended, children)))
+        wait_for(lambda children=children: have_ended(children))
         assert not list(tmp_path.iterdir())
 
     # A limit on the size of files fails a write in the middle, as a full disk does.

@@ -6,6 +6,7 @@ import torch
 
 from qexport.artifact import OUTPUT, QuantizedModel
 from qexport.encodings import Encoding
+from qexport.errors import InputError
 from qexport.models.architecture import family_of
 from qexport.models.stages import layer_name
 
@@ -47,8 +48,12 @@ class Signature:
         ]
 
     def mask_of(self, layer: int) -> Port:
-        """Without a second mask, the plan has made sure that the window spans the context."""
-        return self.masks[-1 if self.model.decoder.window_of(layer) else 0]
+        decoder = self.model.decoder
+        window = decoder.window_of(layer)
+        # The plan refuses this too, unless the window is a default that only transformers knows.
+        if window and window < decoder.context and len(self.masks) == 1:
+            raise InputError(f"The runner has no mask for this model's sliding window. Use --context {window} or less.")
+        return self.masks[-1 if window else 0]
 
     def hidden_after(self, layer: int) -> Port:
         shape = (1, self.length, self.model.decoder.width)
