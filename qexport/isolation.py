@@ -85,6 +85,8 @@ def serve(descriptor: int, parent: int) -> None:
     """The worker's main function."""
     _die_with(parent)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    # Under `uv run`, Ray would otherwise upload the current folder and install it again for each of its workers.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     caller = Connection(descriptor)
     function, arguments = caller.recv()
 

@@ -14,8 +14,6 @@ def load_tasks(names: list[str]) -> dict[str, Any]:
     """The tasks with their data. A group's name stands for all its tasks."""
     import httpx2
     import lm_eval.tasks
-    from datasets.exceptions import DatasetNotFoundError
-    from huggingface_hub.errors import LocalEntryNotFoundError
 
     # Indexing all of lm-eval's thousands of tasks is slow, and most lie in a folder of their own name.
     folders = [Path(lm_eval.tasks.__file__).parent / name for name in names if name.isidentifier()]
@@ -29,7 +27,8 @@ def load_tasks(names: list[str]) -> dict[str, Any]:
             raise InputError(f"{name!r} is neither a file nor an lm-eval task. `lm-eval ls tasks` lists the tasks.")
     try:
         return dict(manager.load(names)["tasks"])
-    except (ConnectionError, TimeoutError, httpx2.HTTPError, DatasetNotFoundError, LocalEntryNotFoundError) as error:
+    # `datasets` reports a Hub that refuses the request, or lacks the data set, as a missing file.
+    except (ConnectionError, TimeoutError, httpx2.HTTPError, FileNotFoundError) as error:
         raise DownloadError(f"{', '.join(names)} could not be downloaded ({type(error).__name__}).") from error
 
 

@@ -4,6 +4,8 @@ import hashlib
 import http.server
 import json
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -24,6 +26,8 @@ def hub(checkpoint, tmp_path):
                 return released.wait(60)
             if "/org/gated" in path:
                 return self.reply(403, error="GatedRepo")
+            if "/datasets/" in path:
+                return self.reply(403)
             if "/org/tiny" not in path:
                 return self.reply(404, error="RepoNotFound")
             if path.startswith("/api/"):
@@ -88,6 +92,12 @@ def test_each_hub_failure_has_its_message(cli, hub, tmp_path, arguments, code, m
     result = cli(*arguments, "--soc", "SM8550", "--out", tmp_path / "out", env=hub)
     assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (code, True, False)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_hub_that_refuses_a_data_set_is_a_failed_download(hub):
+    script = "from qexport.tasks import load_tasks; load_tasks(['wikitext'])"
+    result = subprocess.run([sys.executable, "-c", script], env=hub, capture_output=True, text=True)
+    assert "DownloadError: wikitext could not be downloaded" in result.stderr
 
 
 def test_a_revision_is_pinned_and_cached_and_the_token_stays_out(cli, hub, tmp_path, common_folder, tiny_options):
