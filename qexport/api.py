@@ -4,12 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from qexport.bundle import Bundle, check_output, staging
+from qexport.bundle import Bundle
 from qexport.events import Listener, Notice, ignore
 from qexport.htp import sdk
 from qexport.isolation import new_log, run_in_worker
 from qexport.options import ExportOptions
-from qexport.plan import Plan, host_warnings, make_plan
+from qexport.plan import Plan
+from qexport.planning import host_warnings, make_plan
+from qexport.publishing import check_output, staging
 
 
 def plan_export(model: str | os.PathLike[str], soc: str, **options: Any) -> Plan:

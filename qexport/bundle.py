@@ -1,39 +1,27 @@
-"""A bundle on disk: opened with its checksums checked, and written whole or not at all."""
+"""A finished bundle: opened with its checksums checked, and then used."""
 
-import json
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import psutil
-from pydantic import ValidationError
-
 from qexport.cache import file_sha256
-from qexport.describe import bundle_readme
-from qexport.errors import InputError, QexportError
+from qexport.errors import InputError
 from qexport.events import Listener, ignore
 from qexport.htp.sdk import check_host
 from qexport.isolation import new_log, run_in_worker
 from qexport.manifest import (
-    FORMAT_VERSION,
     MANIFEST,
     PROGRAM,
     QUANTIZED,
-    README,
-    FileRecord,
     Manifest,
     Quality,
     Verification,
+    read_manifest,
 )
-from qexport.schema import Record, problems
-from qexport.textfile import read_text
+from qexport.schema import Record
 
-MAX_MANIFEST_CHARACTERS = 1024 * 1024
 Backend = Literal["sim", "emulator", "float"]
 
 
@@ -103,88 +91,3 @@ class Bundle:
         return run_in_worker(
             f"qexport.runtime.use:{function}", self, *arguments, listener=listener, log=new_log(function)
         )
-
-
-def read_manifest(folder: Path) -> Manifest:
-    file = folder / MANIFEST
-    if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises for a name that is too long)
-        raise InputError(f"{folder} is not a bundle: it has no {MANIFEST}. Give the folder that an export wrote.")
-    try:
-        content = json.loads(read_text(file, "manifest", MAX_MANIFEST_CHARACTERS))
-        version = content["format_version"]
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{file} has format {version}, and this qexport reads up to {FORMAT_VERSION}. "
-                f"It needs qexport {content['versions']['qexport']} or later."
-            )
-        return Manifest.model_validate(content)
-    except ValidationError as error:
-        raise InputError(f"{file} is damaged: {next(problems(error))[1]} Export the bundle again.") from error
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise InputError(f"{file} is not a qexport manifest ({error!r}). Export the bundle again.") from error
-
-
-def seal(folder: Path, manifest: Manifest) -> Manifest:
-    """Write the README and then the manifest, with the checksums of everything else in the folder."""
-
-    def record(path: Path) -> FileRecord:
-        return FileRecord(bytes=path.stat().st_size, sha256=file_sha256(path))
-
-    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    files = {name: record(path) for name, path in paths.items() if name not in (MANIFEST, README)}
-    (folder / README).write_text(bundle_readme(manifest.model_copy(update={"files": files})), encoding="utf-8")
-    manifest = manifest.model_copy(update={"files": files | {README: record(folder / README)}})
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    return manifest
-
-
-def check_output(out: Path, force: bool) -> None:
-    """Refuse an output that cannot be written, or whose replacement would lose something."""
-    existing = next(path for path in (out, *out.parents) if os.path.lexists(path))
-    if existing == out and not (out.is_dir() and not any(out.iterdir())):
-        if not force:
-            raise InputError(f"The output {out} exists. Choose another --out, or replace a bundle with --force.")
-        try:
-            own = {MANIFEST, *(Path(name).parts[0] for name in read_manifest(out).files)}
-        except InputError as error:
-            raise InputError(
-                f"The output {out} is not a bundle, so --force leaves it. Choose another --out."
-            ) from error
-        if others := sorted({path.name for path in out.iterdir()} - own):
-            raise InputError(f"The output {out} also holds {others[0]}, which --force would delete. Move that first.")
-    try:
-        tempfile.TemporaryFile(dir=out.parent if existing == out else existing).close()
-    except OSError as error:
-        raise InputError(f"The output {out} cannot be written: {error.strerror}. Choose another --out.") from error
-
-
-@contextmanager
-def staging(out: Path, force: bool) -> Iterator[Path]:
-    """Yield a path beside `out`, for a folder that becomes `out` in one step if the block finishes."""
-    prefix = f".{out.name[:100]}.partial-"
-    for stale in out.parent.iterdir() if out.parent.is_dir() else ():
-        process = stale.name.removeprefix(prefix).partition("-")[0]
-        if stale.name.startswith(prefix) and process.isdecimal() and not psutil.pid_exists(int(process)):
-            shutil.rmtree(stale, ignore_errors=True)
-    folder = out.with_name(f"{prefix}{os.getpid()}-{os.urandom(4).hex()}")
-    try:
-        yield folder
-        _publish(folder, out, force)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _publish(folder: Path, out: Path, force: bool) -> None:
-    check_output(out, force)  # another export may have finished meanwhile
-    replaced = folder.with_name(folder.name.replace(".partial-", ".replaced-"))
-    try:
-        if force:
-            with suppress(FileNotFoundError):
-                out.rename(replaced)
-        folder.rename(out)
-    except OSError as error:
-        raise QexportError(f"The bundle could not be moved to {out}: {error.strerror}.") from error
-    finally:
-        if replaced.exists() and not out.exists():
-            replaced.rename(out)
-        shutil.rmtree(replaced, ignore_errors=True)

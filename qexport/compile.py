@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 from qexport import runner
-from qexport.bundle import seal
 from qexport.cache import Entry
 from qexport.events import Listener
 from qexport.manifest import (
@@ -16,6 +15,7 @@ from qexport.manifest import (
     RunnerSetup,
 )
 from qexport.plan import Plan
+from qexport.publishing import seal
 from qexport.steps import Steps
 from qexport.versions import library_versions
 

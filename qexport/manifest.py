@@ -1,17 +1,22 @@
 """`manifest.json`: what a bundle is, how it was made and what was checked. Keys are added, never changed."""
 
-from pathlib import PurePosixPath
+import json
+import os
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, ValidationError
 
+from qexport.errors import InputError
 from qexport.models.architecture import Architecture
 from qexport.models.source import Source
 from qexport.quant_recipes.recipe import Recipe
 from qexport.runner import Target
-from qexport.schema import Record
+from qexport.schema import Record, problems
+from qexport.textfile import read_text
 
 FORMAT_VERSION = 1
+MAX_MANIFEST_CHARACTERS = 1024 * 1024
 MANIFEST, PROGRAM, QUANTIZED, README = "manifest.json", "model.pte", "quantized.safetensors", "README.md"
 RunFile = Literal["model.pte", "twin", "excerpt"]
 
@@ -116,3 +121,22 @@ class Manifest(Record):
     @property
     def tokenizer_files(self) -> list[str]:
         return [name for name in self.files if name not in (PROGRAM, QUANTIZED, README)]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    file = folder / MANIFEST
+    if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises for a name that is too long)
+        raise InputError(f"{folder} is not a bundle: it has no {MANIFEST}. Give the folder that an export wrote.")
+    try:
+        content = json.loads(read_text(file, "manifest", MAX_MANIFEST_CHARACTERS))
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{file} has format {version}, and this qexport reads up to {FORMAT_VERSION}. "
+                f"It needs qexport {content['versions']['qexport']} or later."
+            )
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{file} is damaged: {next(problems(error))[1]} Export the bundle again.") from error
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{file} is not a qexport manifest ({error!r}). Export the bundle again.") from error

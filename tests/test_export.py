@@ -20,11 +20,11 @@ from safetensors.torch import load_file
 
 import qexport
 from qexport.artifact import read_header
-from qexport.bundle import read_manifest, seal
 from qexport.cache import Entry
 from qexport.describe import code_span
-from qexport.manifest import QUANTIZED
+from qexport.manifest import QUANTIZED, read_manifest
 from qexport.models.tokenizer import Tokenizer
+from qexport.publishing import seal
 
 FIXTURE = Path(__file__).parent / "fixtures/bundle-format-1"
 

@@ -13,7 +13,7 @@ from processes import have_ended, heed_ctrl_c, wait_for
 from test_export import flags
 
 import qexport
-from qexport.bundle import staging
+from qexport.publishing import staging
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from test_recipes import recipes
 
 from qexport import InputError, plan_export
 from qexport.estimates import _embedding_bytes, _head_bytes, _layer_bytes, split_into_shards
-from qexport.plan import host_warnings
+from qexport.planning import host_warnings
 from qexport.quant_recipes.socs import all_socs
 
 SMOLLM2_1_7B = {"num_hidden_layers": 24, "hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 49152}

@@ -14,7 +14,8 @@ from qexport.errors import InputError, QexportError
 from qexport.models.architecture import read_architecture
 from qexport.models.source import ADAPTER_CONFIG, check_tokenizer, check_weights, locate
 from qexport.options import ExportOptions
-from qexport.plan import Plan, make_plan
+from qexport.plan import Plan
+from qexport.planning import make_plan
 from qexport.quant_recipes.recipe import find_recipe
 from qexport.quant_recipes.socs import all_socs, find_soc
 from qexport.schema import problems

@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 
 from qexport.batch.jobs import Job
 from qexport.batch.summary import BatchListener, JobResult
-from qexport.bundle import staging
 from qexport.errors import InputError, QexportError
 from qexport.events import Event
 from qexport.isolation import new_log, run_in_worker
 from qexport.manifest import Manifest
+from qexport.publishing import staging
 
 INCOMING = ".incoming"
 CONNECT_SECONDS = 10

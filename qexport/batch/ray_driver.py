@@ -14,13 +14,13 @@ from qexport.batch import ray_tasks
 from qexport.batch.cluster import Finished
 from qexport.batch.jobs import Job
 from qexport.batch.parcels import Files, Parcel, local_inputs, unpack
-from qexport.bundle import seal
 from qexport.describe import size
 from qexport.errors import InputError, QexportError
 from qexport.events import Event, Notice, Progress
 from qexport.isolation import new_log
 from qexport.manifest import Manifest
 from qexport.plan import Plan
+from qexport.publishing import seal
 from qexport.versions import code_identity
 
 RETRIES = 3

@@ -12,10 +12,11 @@ from qexport.batch.cluster import check_ray, run_on_ray
 from qexport.batch.jobs import BatchPlan, Job, plan_batch
 from qexport.batch.local import run_locally
 from qexport.batch.summary import BatchListener, BatchSummary, JobResult
-from qexport.bundle import Bundle, check_output
+from qexport.bundle import Bundle
 from qexport.errors import InputError, QexportError
 from qexport.events import Event
 from qexport.htp import sdk
+from qexport.publishing import check_output
 
 LOCK = ".batch.lock"
 

@@ -7,12 +7,14 @@ import typer
 from typer import Option
 
 from qexport import api
-from qexport.bundle import Bundle, check_output
+from qexport.bundle import Bundle
 from qexport.cli import output
 from qexport.describe import runner_command, size, summary_rows, target_line
 from qexport.errors import InputError
 from qexport.htp.sdk import check_host
-from qexport.plan import Plan, host_warnings
+from qexport.plan import Plan
+from qexport.planning import host_warnings
+from qexport.publishing import check_output
 
 
 def export(
