@@ -13,8 +13,8 @@ SHARD_BYTES = 400_000_000
 # Measured on compiled files and on exports of SmolLM2; docs/performance.md compares them with the results.
 BYTES_PER_ROW = 8
 BYTES_PER_BLOCK = 1
-CODE_BYTES_PER_HEAD = 20_000
-CODE_BYTES_PER_WEIGHT = 0.02
+CODE_BYTES_PER_HEAD = 10_000
+CODE_BYTES_PER_WEIGHT = 0.007
 HOST_BASE_BYTES = 1_200_000_000
 COMPILER_BYTES_PER_WEIGHT = 8
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -10,6 +11,11 @@ settings.load_profile("seeded")
 
 # Tiny tensors gain nothing from threads, and the test processes share two cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """As in qexport's worker: each compilation collects garbage, which takes a second among the libraries' objects."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from test_export import flags
 
 import qexport
 from qexport.publishing import staging
+from qexport.runtime import use
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def test_an_export_survives_each_fault_and_then_finishes(cli, arguments, tmp_pat
     assert (full.returncode, "disk is full" in full.stderr) == (1, True), full.stderr
     assert not list(tmp_path.iterdir())
     assert cli(*arguments).returncode == 0
-    assert qexport.Bundle.open(tmp_path / "out").verify().runs[0].file == "model.pte"
+    assert use.verify(qexport.Bundle.open(tmp_path / "out"), print).runs[0].file == "model.pte"
 
 
 def test_two_exports_to_one_folder_do_not_mix(bundle, tmp_path):

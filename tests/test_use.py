@@ -1,5 +1,6 @@
 """Generating from, evaluating and verifying a bundle."""
 
+import dataclasses
 import json
 import math
 
@@ -11,8 +12,9 @@ from pipeline import quiet, random_tokens
 from wikitext import local_wikitext
 
 from qexport.artifact import read_header
+from qexport.errors import QexportError
 from qexport.models.tokenizer import Tokenizer
-from qexport.runtime import quality
+from qexport.runtime import quality, use
 from qexport.runtime.harness import SessionLM
 from qexport.runtime.session import FloatSession
 
@@ -67,9 +69,9 @@ def test_the_lm_eval_model_scores_and_generates_as_transformers_does(checkpoint)
 
 def test_generate_streams_the_answer_of_the_report(cli, bundle):
     answer = bundle.manifest.quality.answers[0]
-    for backend, expected in (("sim", answer.quantized_answer), ("float", answer.float_answer)):
-        result = cli("generate", bundle.path, "--prompt", answer.prompt, "--backend", backend, "--max-tokens", 24)
-        assert result.stdout.split() == expected.split(), result.stderr
+    result = cli("generate", bundle.path, "--prompt", answer.prompt, "--max-tokens", 24)
+    assert result.stdout.split() == answer.quantized_answer.split(), result.stderr
+    assert use.generate(bundle, "float", answer.prompt, 24, True, print).split() == answer.float_answer.split()
 
 
 def test_eval_on_the_emulator_gives_the_simulations_kl(cli, bundle, tmp_path, monkeypatch):
@@ -78,7 +80,16 @@ def test_eval_on_the_emulator_gives_the_simulations_kl(cli, bundle, tmp_path, mo
     flags = ["--eval-text", "other.txt", "--eval-tokens", 128, "--tasks", "wikitext", "--limit", 1, "--json"]
     result = cli("eval", bundle.path, *flags, "--backend", "emulator")
     assert result.returncode == 0, result.stderr
-    emulated, simulated = json.loads(result.stdout), bundle.evaluate(text=tmp_path / "other.txt", tokens=128)
+    emulated = json.loads(result.stdout)
+    simulated = use.evaluate(bundle, "sim", tmp_path / "other.txt", 128, [], None, print)
     assert emulated["quality"]["kl"] == pytest.approx(simulated.quality.kl, 0.15)
     exact, rounded = (emulated["tasks"]["wikitext"][name]["bits_per_byte"] for name in ("float", "emulator"))
     assert rounded == pytest.approx(exact, 0.05) and rounded != exact
+
+
+def test_a_bundle_from_a_newer_qnn_is_not_given_to_the_emulator(bundle):
+    newer = dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update={"versions": {"qnn": "2.999.0"}}))
+    with pytest.raises(QexportError, match=r"QNN 2\.999\.0 compiled this bundle.*Upgrade"):
+        use.verify(newer, print)
+    with pytest.raises(QexportError, match=r"QNN 2\.999\.0"):
+        use.generate(newer, "emulator", "Hi", 1, True, print)

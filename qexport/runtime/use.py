@@ -7,13 +7,14 @@ from pathlib import Path
 from qexport.artifact import QuantizedModel
 from qexport.bundle import Backend, Bundle, Evaluation
 from qexport.cache import digest
-from qexport.errors import InputError
+from qexport.errors import InputError, QexportError
 from qexport.events import Generated, Listener, stage
 from qexport.htp import sdk
 from qexport.manifest import PROGRAM, QUANTIZED, Verification
 from qexport.models.load import load_model
 from qexport.models.tokenizer import Tokenizer
 from qexport.quantize.text import evaluation_windows
+from qexport.runner import version_tuple
 from qexport.runtime import quality
 from qexport.runtime import verify as verification
 from qexport.runtime.session import FloatSession, RunnerSession, Session, greedy
@@ -34,6 +35,7 @@ def open_session(bundle: Bundle, backend: Backend) -> Iterator[Session]:
     if backend == "sim":
         yield Simulation(model).session()
     elif backend == "emulator":
+        _require_its_qnn(bundle)
         with verification.emulator_for(bundle.path / PROGRAM, model, settings) as emulator:
             yield RunnerSession(emulator, model, settings.prefill)
     else:
@@ -85,9 +87,19 @@ def evaluate(
 
 
 def verify(bundle: Bundle, listener: Listener) -> Verification:
+    _require_its_qnn(bundle)
     sdk.activate()
     model = QuantizedModel(bundle.path / QUANTIZED)
     with stage(listener, "Verify on the emulator") as advance:
         return verification.verify(
             bundle.path / PROGRAM, model, bundle.manifest.settings, Tokenizer(bundle.path), advance
+        )
+
+
+def _require_its_qnn(bundle: Bundle) -> None:
+    compiler, installed = bundle.manifest.versions["qnn"], sdk.qnn_version()
+    if version_tuple(installed) < version_tuple(compiler):
+        raise QexportError(
+            f"QNN {compiler} compiled this bundle, and the QNN {installed} in use here refuses a newer file. "
+            "Upgrade onnxruntime-qnn, or point QNN_SDK_ROOT at a newer SDK."
         )
