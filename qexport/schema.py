@@ -41,6 +41,8 @@ def problems(error: ValidationError) -> Iterator[tuple[tuple[Any, ...], str]]:
             yield item["loc"], f"the key {key!r} is unknown. Check its spelling, or remove it."
         elif item["type"] == "missing":
             yield item["loc"], f"{key!r} is required."
+        elif item["input"] is None:
+            yield item["loc"], f"{key} is empty. Give it a value, or remove it."
         else:
             value = "" if isinstance(item["input"], dict) else f" is {str(item['input'])[:80]!r}"
             yield item["loc"], f"{key or 'the content'}{value}: {reason[0].lower()}{reason[1:]}."

@@ -79,7 +79,7 @@ def read_yaml(path: Path, what: str) -> Document:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.") from error
+        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.{_invisible_cause(text)}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML: {error}") from error
     document.data = None if root is None else document._build(root, ())
@@ -94,6 +94,13 @@ def _refuse_deep_nesting(text: str, path: Path) -> None:
         if depth > MAX_DEPTH:
             line = event.start_mark.line + 1 if event.start_mark else 1
             raise InputError(f"{path}, line {line}: nested more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def _invisible_cause(text: str) -> str:
+    """Text pasted from a web page has these, and the parser then blames a line that looks right."""
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    line = before.count("\n") + 1
+    return f" Line {line} has a no-break space, which YAML does not take for a space." if found else ""
 
 
 def read_table(path: Path) -> Any:

@@ -93,6 +93,8 @@ def test_a_base_supplies_what_a_file_leaves_out(tmp_path):
         (b"weights: {bits: 8, block: 32}", "blocks for 4-bit weights only"),
         (b"base: 16a8w\noverrides:\n- {layers: 5-2, bits: 8}", "line 3: .*'5-2' is no range"),
         (b"base: 8a8w", "line 1: the base '8a8w' is unknown"),
+        (b"base: 16a8w\ndescription:", "line 2: description is empty"),
+        ("# mine\nbase:\xa016a8w\nkv_bits: 8".encode(), "Line 2 has a no-break space"),
         (b"weights: [", "line 1: not valid YAML"),
         (b"name: !!python/object/apply:os.getpid []", "line 1: the tag .* is not allowed"),
         (b"format_version: 2", "format 2.*Upgrade qexport"),
