@@ -25,7 +25,8 @@ ROWS = {
     "sampled": ({"calib": None}, {"other texts"}),
     "outliers": ({"model": "outliers", "soc": "SM8450", "mode": "kv", "calib_tokens": 2048, "verify": False}, set()),
     "context-4096": ({"context": 4096, "calib_tokens": 8192, "mode": "kv", "verify": False}, set()),
-    "360m": ({"model": "smollm2_360m", "calib_tokens": 8192, "verify": False}, {"other texts"}),
+    "360m": ({"model": "smollm2_360m", "calib_tokens": 4096}, {"other texts"}),
+    "1.7b": ({"model": "smollm2_1_7b", "calib_tokens": 4096, "eval_tokens": 2048}, set()),
 }
 
 
@@ -46,17 +47,18 @@ def save_model_with_key_outliers(folder):
 
 def measure(name, calibration, evaluation, work):
     changes, extras = ROWS[name]
-    options = {"model": "smollm2_135m", "soc": "SM8550", "calib": calibration} | changes
+    options = {"model": "smollm2_135m", "soc": "SM8550", "calib": calibration, "eval_tokens": EVALUATION_TOKENS}
+    options |= changes
     if (work / name).exists():
         bundle = qexport.Bundle.open(work / name)
     else:
         if options["model"] == "outliers":
             options["model"] = save_model_with_key_outliers(work / "checkpoint-with-outliers")
-        bundle = qexport.export(**options, eval_text=evaluation, eval_tokens=EVALUATION_TOKENS, out=work / name)
+        bundle = qexport.export(**options, eval_text=evaluation, out=work / name)
 
     quality = bundle.manifest.quality
-    if quality is None or quality.tokens < EVALUATION_TOKENS:
-        quality = bundle.evaluate(text=evaluation, tokens=EVALUATION_TOKENS).quality
+    if quality is None or (quality.text, quality.tokens) != (evaluation.name, options["eval_tokens"]):
+        quality = bundle.evaluate(text=evaluation, tokens=options["eval_tokens"]).quality
     results = {"evaluation": quality}
     for label, text in OTHER_TEXTS.items() if "other texts" in extras else ():
         results[label] = bundle.evaluate(text=text, tokens=OTHER_TOKENS).quality
