@@ -10,6 +10,8 @@ from qexport.schema import Record
 # A context may take 4 GB of the DSP's memory, and on V68 a graph 2 GiB. Shards stay far below both,
 # because the compiler needs several times a shard's size on the host.
 SHARD_BYTES = 400_000_000
+# Of a larger model the simulation keeps only the first stage of each kind in float, and dequantizes the others anew.
+RESIDENT_WEIGHTS = 700_000_000
 # Measured on compiled files and on exports of SmolLM2; docs/performance.md compares them with the results.
 BYTES_PER_ROW = 8
 BYTES_PER_BLOCK = 1
@@ -17,6 +19,7 @@ CODE_BYTES_PER_HEAD = 10_000
 CODE_BYTES_PER_WEIGHT = 0.007
 HOST_BASE_BYTES = 1_200_000_000
 COMPILER_BYTES_PER_WEIGHT = 8
+EMULATOR_BYTES_PER_FILE_BYTE = 4
 
 
 class Estimates(Record):
@@ -74,9 +77,20 @@ def split_into_shards(model: Architecture, recipe: Recipe, copies: int, count: i
     return tuple(best[model.layers][1])
 
 
-def estimate(model: Architecture, recipe: Recipe, target: Target, calibration_tokens: int) -> Estimates:
+def bytes_per_token(model: Architecture, recipe: Recipe) -> int:
+    return sum(_layer_bytes(model, recipe)) + _head_bytes(model, recipe)
+
+
+def _checking_bytes(model: Architecture, file: int) -> int:
+    """The simulation's floats beside the emulator. The float model that follows it is smaller."""
+    table = model.vocabulary * model.width
+    resident = model.weights if model.weights <= RESIDENT_WEIGHTS else 2 * model.layer_weights + table
+    return 4 * (resident + 2 * table) + EMULATOR_BYTES_PER_FILE_BYTE * file
+
+
+def estimate(model: Architecture, recipe: Recipe, target: Target, calibration_tokens: int, verify: bool) -> Estimates:
     methods = len(target.methods)
-    per_token = sum(_layer_bytes(model, recipe)) + _head_bytes(model, recipe)
+    per_token = bytes_per_token(model, recipe)
     weights = per_token + _embedding_bytes(model, recipe)
     code = methods * (model.layers * model.heads * CODE_BYTES_PER_HEAD + model.weights * CODE_BYTES_PER_WEIGHT)
     file = int(weights * (1 if target.weight_sharing else methods) + code)
@@ -87,11 +101,12 @@ def estimate(model: Architecture, recipe: Recipe, target: Target, calibration_to
     checkpoint = 2 * (model.weights + table)
     rounding = 4 * (4 * max(model.layer_weights, table) + 4 * model.mlp_width**2 + calibration_tokens * model.width)
     compiling = COMPILER_BYTES_PER_WEIGHT * methods * (model.weights + table) // len(target.shards) + 2 * file
+    checking = _checking_bytes(model, file) if verify else 0
     return Estimates(
         file_bytes=file,
         bytes_per_token=per_token,
         cache_bytes=cache,
         device_memory_bytes=file + cache + logits,
-        host_memory_bytes=HOST_BASE_BYTES + max(checkpoint + rounding, compiling),
+        host_memory_bytes=HOST_BASE_BYTES + max(checkpoint + rounding, compiling, checking),
         disk_bytes=2 * (file + weights) + methods * weights,
     )

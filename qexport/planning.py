@@ -80,7 +80,7 @@ def make_plan(options: ExportOptions) -> Plan:
         calib_tokens=tokens,
         eval_text=eval_text,
         out="",
-        estimates=estimate(architecture, recipe, target, tokens),
+        estimates=estimate(architecture, recipe, target, tokens, options.verify),
         notes=sorted(set(_block_notes(architecture, recipe))),
         warnings=[*_warnings(target, soc, architecture, recipe, options.runtime)],
     )

@@ -124,6 +124,12 @@ def test_the_cache_grows_with_the_context_and_calibration_fills_it(configured):
     assert plan.calib_tokens == 4096
 
 
+def test_the_memory_of_a_large_file_counts_its_run_on_the_emulator(configured):
+    folder = configured(hidden_size=2048, intermediate_size=2048, num_hidden_layers=80)
+    verified, unverified = (plan_export(folder, "SM8450", verify=verify).estimates for verify in (True, False))
+    assert verified.host_memory_bytes > max(unverified.host_memory_bytes, 4 * verified.file_bytes)
+
+
 def test_a_model_too_large_for_the_host_gets_a_warning(configured):
     plan = plan_export(configured(hidden_size=2**20, intermediate_size=2**24), "SM8550")
     memory, disk = host_warnings(plan)

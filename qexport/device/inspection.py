@@ -8,7 +8,7 @@ from qexport.bundle import Bundle
 from qexport.device import verdicts
 from qexport.device.layout import Layout, read_layout
 from qexport.device.verdicts import Check
-from qexport.estimates import estimate
+from qexport.estimates import bytes_per_token
 from qexport.htp.pte import QNN_HTP, Program, QnnOptions, read_program
 from qexport.manifest import PROGRAM, Manifest
 from qexport.quant_recipes.socs import Soc, find_soc
@@ -69,7 +69,7 @@ def _describe(path: Path, program: Program, manifest: Manifest | None) -> Inspec
         ),
         file_bytes=program.file_bytes,
         bytes=_byte_shares(program),
-        projection_bytes=None if manifest is None else _projection_bytes(manifest),
+        projection_bytes=None if manifest is None else bytes_per_token(manifest.model.architecture, manifest.recipe),
         android_obstacle=layout.android_obstacle if layout else "this is not a file for its QNN runner",
     )
 
@@ -86,11 +86,6 @@ def _byte_shares(program: Program) -> dict[str, int]:
     shares |= {"constant tensors": program.constant_bytes, "program": program.description_bytes}
     shares["padding"] = program.file_bytes - sum(shares.values())
     return {name: count for name, count in shares.items() if count > 0}
-
-
-def _projection_bytes(manifest: Manifest) -> int:
-    model = manifest.model.architecture
-    return estimate(model, manifest.recipe, manifest.settings, manifest.calibration.tokens).bytes_per_token
 
 
 def _judge(file: Inspection, soc: Soc | None, qnn_version: str | None, runtime: str | None) -> Iterator[Check]:

@@ -1,21 +1,19 @@
 """The quantized model on the host: PT2E's graphs, with every activation and the cache snapped to its encoding."""
 
 import copy
-import functools
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qexport.artifact import QuantizedModel
 from qexport.encodings import Encoding
+from qexport.estimates import RESIDENT_WEIGHTS
 from qexport.htp.pt2e import CACHE, HostStage, Rounding, snapped
+from qexport.isolation import release_memory
 from qexport.models.slots import host_shape
-from qexport.models.stages import layer_name
+from qexport.models.stages import layer_name, stored_name
 from qexport.runtime.session import RunnerSession
-
-# A larger model's weights are dequantized again for every call.
-RESIDENT_WEIGHTS = 700_000_000
 
 
 class Simulation:
@@ -23,10 +21,8 @@ class Simulation:
         self.model = model
         self._kinds = {name: model.kind(name) for name in model.decoder.stage_names}
         self._graphs: dict[tuple[str, int, int], HostStage] = {}
-        self._floats = lambda name: model.stage(name).floats()
+        self._resident: dict[str, dict[str, Tensor]] = {}
         self._activation: Rounding = snapped
-        if model.weights <= RESIDENT_WEIGHTS:
-            self._floats = functools.cache(self._floats)
 
     def session(self, context: int | None = None) -> RunnerSession:
         """A session in the call length that suits the host. A shorter context makes each call cheaper."""
@@ -71,8 +67,24 @@ class Simulation:
         slots = inputs[-1].shape[2] if len(inputs) > 1 else 0
         if (kind, tokens, slots) not in self._graphs:
             examples = self.model.decoder.example_inputs(kind, tokens, slots)
-            self._graphs[kind, tokens, slots] = HostStage(self.model.blank_stage(kind), examples, self.model.kv_bits)
+            self._graphs[kind, tokens, slots] = HostStage(self._module(kind), examples, self.model.kv_bits)
+            release_memory()
         graph = self._graphs[kind, tokens, slots]
         graph.load(self._floats(name))
         encodings = self.model.header.stages[name].encodings
         return graph.simulate(inputs, encodings, self._activation)
+
+    def _module(self, name: str) -> nn.Module:
+        """A traced graph keeps the tensors that it was traced with, so they are the ones in use, not a blank copy."""
+        module, floats = self.model.blank_stage(name), self._floats(name)
+        state = {
+            key: floats.get(stored_name(key), blank).view(blank.shape) for key, blank in module.state_dict().items()
+        }
+        module.load_state_dict(state, assign=True)
+        return module
+
+    def _floats(self, name: str) -> dict[str, Tensor]:
+        floats = self._resident.get(name) or self.model.stage(name).floats()
+        if self.model.weights <= RESIDENT_WEIGHTS or name in self._kinds.values():
+            self._resident[name] = floats
+        return floats

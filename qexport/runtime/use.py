@@ -1,7 +1,5 @@
 """The worker's side of using a finished bundle: generate, evaluate and verify."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from qexport.artifact import QuantizedModel
@@ -22,24 +20,20 @@ from qexport.runtime.simulation import Simulation
 from qexport.tasks import load_tasks
 
 
-@contextmanager
-def open_session(bundle: Bundle, backend: Backend) -> Iterator[Session]:
+def open_session(bundle: Bundle, backend: Backend) -> Session:
     record, settings = bundle.manifest.model, bundle.manifest.settings
     if backend == "float":
         if digest(record.identity(), record.adapter and record.adapter.identity()) != record.weights_identity:
             raise InputError(f"{record.location} has changed since the export, so it is not this bundle's float model.")
-        yield FloatSession(load_model(record, record.adapter), settings.context)
-        return
+        return FloatSession(load_model(record, record.adapter), settings.context)
     sdk.activate()
     model = QuantizedModel(bundle.path / QUANTIZED)
     if backend == "sim":
-        yield Simulation(model).session()
-    elif backend == "emulator":
+        return Simulation(model).session()
+    if backend == "emulator":
         _require_its_qnn(bundle)
-        with verification.emulator_for(bundle.path / PROGRAM, model, settings) as emulator:
-            yield RunnerSession(emulator, model, settings.prefill)
-    else:
-        raise InputError(f"The backend {backend!r} is unknown. Choose sim, emulator or float.")
+        return RunnerSession(verification.emulator_for(bundle.path / PROGRAM, model, settings), model, settings.prefill)
+    raise InputError(f"The backend {backend!r} is unknown. Choose sim, emulator or float.")
 
 
 def generate(bundle: Bundle, backend: Backend, prompt: str, limit: int, chat: bool, listener: Listener) -> str:
@@ -47,13 +41,13 @@ def generate(bundle: Bundle, backend: Backend, prompt: str, limit: int, chat: bo
     if not (start := tokenizer.prompt(prompt, chat)):
         raise InputError("The prompt is empty. Give some text with --prompt.")
     tokens, sent = [], ""
-    with open_session(bundle, backend) as session:
-        for token in greedy(session, start, limit, set(bundle.manifest.runner.stop_tokens)):
-            tokens.append(token)
-            # A character may span tokens; until it is whole it decodes as U+FFFD.
-            text = tokenizer.decode(tokens).rstrip("\ufffd")
-            listener(Generated(text[len(sent) :]))
-            sent = text
+    session = open_session(bundle, backend)
+    for token in greedy(session, start, limit, set(bundle.manifest.runner.stop_tokens)):
+        tokens.append(token)
+        # A character may span tokens; until it is whole it decodes as U+FFFD.
+        text = tokenizer.decode(tokens).rstrip("\ufffd")
+        listener(Generated(text[len(sent) :]))
+        sent = text
     answer = tokenizer.decode(tokens)
     listener(Generated(answer[len(sent) :]))
     return answer
@@ -72,17 +66,17 @@ def evaluate(
     windows = evaluation_windows(file, tokenizer, tokens, bundle.manifest.settings.context) if file else []
     tasks = load_tasks(names) if names else {}
     measured, scores = None, dict[str, dict[str, dict[str, float]]]()
-    with open_session(bundle, "float") as reference, open_session(bundle, backend) as other:
-        if file:
-            with stage(listener, "Compare with float") as advance:
-                measured = quality.compare(reference, other, windows, file.name, backend, advance)
-        for label, session in {"float": reference, backend: other}.items() if tasks else ():
-            from qexport.runtime.harness import SessionLM, run_tasks  # lm-eval is slow to import
+    reference, other = open_session(bundle, "float"), open_session(bundle, backend)
+    if file:
+        with stage(listener, "Compare with float") as advance:
+            measured = quality.compare(reference, other, windows, file.name, backend, advance)
+    for label, session in {"float": reference, backend: other}.items() if tasks else ():
+        from qexport.runtime.harness import SessionLM, run_tasks  # lm-eval is slow to import
 
-            with stage(listener, f"Run tasks on {label}"):
-                model = SessionLM(session, tokenizer, bundle.manifest.runner.stop_tokens)
-                for task, metrics in run_tasks(model, tasks, limit).items():
-                    scores.setdefault(task, {})[label] = metrics
+        with stage(listener, f"Run tasks on {label}"):
+            model = SessionLM(session, tokenizer, bundle.manifest.runner.stop_tokens)
+            for task, metrics in run_tasks(model, tasks, limit).items():
+                scores.setdefault(task, {})[label] = metrics
     return Evaluation(quality=measured, tasks=scores)
 
 

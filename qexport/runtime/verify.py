@@ -1,7 +1,5 @@
 """Runs compiled graphs on the emulator and compares them with the simulation."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -14,6 +12,7 @@ from qexport.events import Advance
 from qexport.htp.contract import check_contract
 from qexport.htp.emulator import Emulator
 from qexport.htp.lower import lower
+from qexport.isolation import release_memory
 from qexport.manifest import PROGRAM, EmulatorRun, RunFile, Verification
 from qexport.models.tokenizer import Tokenizer
 from qexport.runner import Target
@@ -45,42 +44,35 @@ def verify(
     file: RunFile = "twin" if target.weight_sharing else "model.pte"
     advance(0, 2)
     if model.weights <= LARGE_MODEL:
-        with emulator_for(program, model, target) as emulator:
-            advance(1, 2)
-            runs = [compare(emulator, model, target, tokens, DECODE_STEPS, file)]
+        emulator = emulator_for(program, model, target)
+        advance(1, 2)
+        runs = [compare(emulator, model, target, tokens, DECODE_STEPS, file)]
     else:
         decode_only = target.model_copy(update={"mode": "kv", "prefill": None})
-        with emulator_for(program, model, decode_only) as emulator:
-            runs = [compare(emulator, model, decode_only, tokens, 1, file)]
+        runs = [compare(emulator_for(program, model, decode_only), model, decode_only, tokens, 1, file)]
         advance(1, 2)
         if target.prefill:
+            release_memory()  # that emulator holds several times its file
             excerpt, short = model.first_layers(EXCERPT_LAYERS), target.model_copy(update={"shards": (EXCERPT_LAYERS,)})
-            with _twin(excerpt, short) as emulator:
-                runs.append(compare(emulator, excerpt, short, tokens, 1, "excerpt"))
+            runs.append(compare(_twin(excerpt, short), excerpt, short, tokens, 1, "excerpt"))
     return Verification(summary="; ".join(map(_describe, runs)), runs=runs)
 
 
-@contextmanager
-def emulator_for(program: Path, model: QuantizedModel, target: Target) -> Iterator[Emulator]:
+def emulator_for(program: Path, model: QuantizedModel, target: Target) -> Emulator:
     """The file itself, or its twin where it shares weights, which the emulator cannot load."""
-    if target.weight_sharing:
-        with _twin(model, target) as emulator:
-            yield emulator
-    else:
-        yield Emulator(program, model, target)
+    return _twin(model, target) if target.weight_sharing else Emulator(program, model, target)
 
 
-@contextmanager
-def _twin(model: QuantizedModel, target: Target) -> Iterator[Emulator]:
+def _twin(model: QuantizedModel, target: Target) -> Emulator:
     entry = Entry("twin", digest(str(model.path), target.twin().model_dump()))
     with entry.lock:
         try:
             with entry.writing(PROGRAM) as path:
                 lower(model, target.twin(), path, lambda done, total: None)
-            emulator = Emulator(entry.folder / PROGRAM, model, target)
+            release_memory()
+            return Emulator(entry.folder / PROGRAM, model, target)
         finally:
             entry.remove()  # it is mapped by now, and large
-    yield emulator
 
 
 def compare(
