@@ -1,127 +1,140 @@
 """The time and memory figures of docs/performance.md. Run it on an otherwise idle machine.
 
-python benchmarks/speed.py CALIBRATION.txt WORK_DIR [peer] [chips] [sizes]
+python benchmarks/speed.py CALIBRATION.txt EVALUATION.txt WORK_DIR [PART ...]
 
-peer:  qexport and ExecuTorch's exporter on the same work, and qexport's whole default export
-chips: four chips in one batch, and that batch again
-sizes: SmolLM2 at 135M, 360M and 1.7B
+peer:     ExecuTorch's exporter, and qexport on the same work, on its default export, and on that without a network
+kills:    the default export, killed once as it rounds and once as it compiles
+1.7b:     the default export of SmolLM2-1.7B, against that of the 135M
+llama-3b, gemma-1b, gemma-1b-v69: random weights in those shapes, under a memory limit
+chips:    four chips in one batch, and that batch again
 
-Every export starts from an empty stage cache, with its checkpoint already downloaded.
+Every export starts from an empty stage cache, with its checkpoint already on disk.
 """
 
 import argparse
-import contextlib
+import functools
 import json
-import os
+import shutil
 import subprocess
 import sys
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
+from measuring import run
+from shapes import GEMMA_3_1B, LLAMA_3_2_3B, save_random
 
 import qexport
 
 QEXPORT = [sys.executable, "-m", "qexport"]
 PEER = [sys.executable, Path(__file__).with_name("executorch_exporter.py")]
+CHAT = Path(__file__).with_name("chat.txt")
 CHIPS = ["SM8550", "SM8650", "SM8750", "SM8850"]
+# Random weights have no quality to measure, and neither stage that reads text sets the peak.
+SHORT_TEXTS = ["--calib-tokens", 2048, "--eval-tokens", 1024]
 
 
-@dataclass
-class Cost:
-    seconds: float
-    peak_bytes: int
+class Benchmark:
+    def __init__(self, calibration, evaluation, work):
+        self.calibration, self.evaluation, self.work = calibration, evaluation, work
+        self.small = ["smollm2_135m", "--soc", "SM8550", "--calib", calibration]
 
-    def __str__(self):
-        return f"{self.seconds:.0f} s, {self.peak_bytes / 1e9:.2f} GB"
-
-
-def tree_bytes(root):
-    """Resident memory of all processes. Pages that forks share are counted once for each, against qexport."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for process in (root, *root.children(recursive=True)):
-            total += process.memory_info().rss
-    return total
-
-
-def run(command, work, cache):
-    environment = os.environ | {"QEXPORT_CACHE": str(work / f"{cache}-cache")}
-    with (work / f"{cache}.log").open("a") as log:
-        began, peak = time.monotonic(), 0
-        process = psutil.Popen([*map(str, command)], env=environment, stdout=log, stderr=log)
-        while process.poll() is None:
-            peak = max(peak, tree_bytes(process))
-            time.sleep(0.1)
-    if process.returncode:
-        raise SystemExit(f"{cache} failed: see {log.name}")
-    return Cost(time.monotonic() - began, peak)
-
-
-def export(name, model, flags, calibration, work):
-    qexport.plan_export(model, "SM8550").source.folder()
-    cost = run([*QEXPORT, model, "--soc", "SM8550", "--calib", calibration, *flags, "--out", work / name], work, name)
-    manifest = qexport.Bundle.open(work / name).manifest
-    size, ops = manifest.files["model.pte"].bytes, manifest.compilation.qnn_ops
-    print(f"{name}: {cost}, file {size / 1e6:.1f} MB, {ops} QNN ops; stages {manifest.seconds}", flush=True)
-    return cost, manifest
-
-
-def peer(calibration, work):
-    same_work = ["--recipe", "16a8w", "--no-verify", "--calib-tokens", 2048]
-    ours, _ = export("same-work", "smollm2_135m", same_work, calibration, work)
-    default, _ = export("default", "smollm2_135m", [], calibration, work)
-    folder = work / "executorch"
-    subprocess.run([*PEER, "prepare", folder], check=True, capture_output=True)
-    theirs = run([*PEER, "export", folder, calibration], work, "executorch")
-    size, ops = next(folder.glob("*.pte")).stat().st_size, (folder / "qnn_ops.json").read_text()
-    print(f"executorch: {theirs}, file {size / 1e6:.1f} MB, {ops} QNN ops")
-    print(f"same work: time {ours.seconds / theirs.seconds:.2f}, memory {ours.peak_bytes / theirs.peak_bytes:.2f}")
-    print(f"default export: time {default.seconds / theirs.seconds:.2f}", flush=True)
-
-
-def chips(calibration, work):
-    """One job at a time, so that the gap between two bundles is what a chip adds."""
-    job = {"model": "smollm2_135m", "soc": CHIPS, "calib": str(calibration), "calib_tokens": 2048}
-    (work / "chips.json").write_text(json.dumps({"jobs": [job]}))
-    command = [*QEXPORT, "batch", work / "chips.json", "--out", work / "chips", "--no-verify", "--jobs", 1]
-    print(f"chips: {run(command, work, 'chips')}")
-    files = sorted((work / "chips").glob("*/manifest.json"), key=lambda file: file.stat().st_mtime)
-    manifests = [qexport.Bundle.open(file.parent).manifest for file in files]
-    print(f"quantized {sum('Quantize' in manifest.seconds for manifest in manifests)} time(s)")
-    for before, file, manifest in zip(files, files[1:], manifests[1:], strict=False):
-        added, compiler = file.stat().st_mtime - before.stat().st_mtime, manifest.compilation.compiler_seconds
-        print(f"{manifest.settings.soc}: adds {added:.0f} s, {added / compiler:.2f} times the compiler's {compiler} s")
-    print(f"rerun: {run(command, work, 'chips')}", flush=True)
-
-
-def sizes(calibration, work):
-    first = None
-    for model in ("smollm2_135m", "smollm2_360m", "smollm2_1_7b"):
-        plan = qexport.plan_export(model, "SM8550", calib_tokens=4096)
-        cost, manifest = export(model, model, ["--no-verify", "--calib-tokens", 4096], calibration, work)
-        first = first or (cost, plan.architecture.weights)
+    def export(self, name, flags, **environment):
+        command = [*QEXPORT, *flags, "--out", self.work / name]
+        run([*command, "--dry-run", "--json"], self.work, f"{name}-plan", environment)
+        plan = json.loads((self.work / f"{name}-plan.log").read_text())
+        cost = run(command, self.work, name, environment)
+        manifest, estimates = qexport.Bundle.open(self.work / name).manifest, plan["estimates"]
         print(
-            f"  to the first: weights {plan.architecture.weights / first[1]:.1f}, "
-            f"time {cost.seconds / first[0].seconds:.1f}, "
-            f"memory {cost.peak_bytes / first[0].peak_bytes:.1f}; predicted to measured: "
-            f"file {plan.estimates.file_bytes / manifest.files['model.pte'].bytes:.3f}, "
-            f"memory {plan.estimates.host_memory_bytes / cost.peak_bytes:.2f}",
+            f"{name}: {cost}; file {manifest.files['model.pte'].bytes / 1e6:.1f} MB, shards {plan['shards']}, "
+            f"{manifest.compilation.qnn_ops} QNN ops\n"
+            f"  stages {manifest.seconds}; in QNN's compiler {manifest.compilation.compiler_seconds} s\n"
+            f"  plan to measured: time {estimates['seconds'] / cost.seconds:.2f}, "
+            f"memory {estimates['host_memory_bytes'] / cost.peak_bytes:.2f}, "
+            f"file {estimates['file_bytes'] / manifest.files['model.pte'].bytes:.3f}",
             flush=True,
         )
+        return cost
+
+    @functools.cached_property
+    def default(self):
+        qexport.plan_export("smollm2_135m", "SM8550").source.folder()
+        return self.export("default", self.small)
+
+    def peer(self):
+        ours = {
+            "default": self.default,
+            "offline": self.export("offline", self.small[:-2], HF_HUB_OFFLINE="1"),
+            "same-work": self.export("same-work", [*self.small, "--recipe", "16a8w", "--no-verify", *SHORT_TEXTS]),
+        }
+        folder = self.work / "executorch"
+        subprocess.run([*PEER, "prepare", folder], check=True, capture_output=True)
+        theirs = run([*PEER, "export", folder, self.calibration], self.work, "executorch")
+        size, ops = next(folder.glob("*.pte")).stat().st_size, (folder / "qnn_ops.json").read_text()
+        print(f"executorch: {theirs}; file {size / 1e6:.1f} MB, {ops} QNN ops")
+        for name, cost in ours.items():
+            time, memory, resident = (mine / other for mine, other in zip(cost[:3], theirs[:3], strict=True))
+            print(f"{name} to it: time {time:.3f}, memory {memory:.2f} (resident sizes {resident:.2f})", flush=True)
+        for name in ("default", "offline"):
+            bundle = qexport.Bundle.open(self.work / name)
+            wiki, chat = (bundle.evaluate(text=text, tokens=8192).quality for text in (self.evaluation, CHAT))
+            print(f"{name}: WikiText {wiki.perplexity_change:+.1%}, KL {wiki.kl:.4f}; chat KL {chat.kl:.4f}", flush=True)
+
+    def kills(self):
+        """Each kill costs what the runs take together beyond the whole export."""
+        whole, stages = self.default.seconds, qexport.Bundle.open(self.work / "default").manifest.seconds
+        command, half = [*QEXPORT, *self.small, "--out", self.work / "killed"], stages["Quantize"] / 2
+        rounding = run(command, self.work, "killed", kill=("✓ Read the calibration text", half))
+        compiling = run(command, self.work, "killed", kill=("✓ Quantize", stages["Compile for SM8550"] / 2))
+        total = rounding.seconds + compiling.seconds + run(command, self.work, "killed").seconds
+        print(f"two kills: {total:.0f} s, so each costs {(total - whole) / 2 / whole:.2f} of the export", flush=True)
+
+    def large(self):
+        qexport.plan_export("smollm2_1_7b", "SM8550").source.folder()
+        cost = self.export("1.7b", ["smollm2_1_7b", *self.small[1:]])
+        print(f"1.7b to the 135M: time {cost.seconds / self.default.seconds:.1f}", flush=True)
+
+    def shape(self, name, shape, soc, limit):
+        folder = self.work / f"{name}-checkpoint"
+        save_random(shape, folder)
+        self.export(name, [folder, "--soc", soc, "--calib", self.calibration, *SHORT_TEXTS], QEXPORT_MEMORY=limit)
+        shutil.rmtree(folder)
+
+    def chips(self):
+        """One job at a time, so that the gap between two bundles is what a chip adds."""
+        job = {"model": "smollm2_135m", "soc": CHIPS, "calib": str(self.calibration), "calib_tokens": 2048}
+        (self.work / "chips.json").write_text(json.dumps({"jobs": [job]}))
+        command = [*QEXPORT, "batch", self.work / "chips.json", "--out", self.work / "chips", "--no-verify", "--jobs", 1]
+        print(f"chips: {run(command, self.work, 'chips')}")
+        files = sorted((self.work / "chips").glob("*/manifest.json"), key=lambda file: file.stat().st_mtime)
+        manifests = [qexport.Bundle.open(file.parent).manifest for file in files]
+        print(f"quantized {sum('Quantize' in manifest.seconds for manifest in manifests)} time(s)")
+        for before, file, manifest in zip(files, files[1:], manifests[1:], strict=False):
+            added, compiler = file.stat().st_mtime - before.stat().st_mtime, manifest.compilation.compiler_seconds
+            print(f"{manifest.settings.soc}: adds {added:.0f} s, {added / compiler:.2f} of the compiler's {compiler} s")
+        print(f"rerun: {run(command, self.work, 'chips')}", flush=True)
+
+
+PARTS = {
+    "peer": Benchmark.peer,
+    "kills": Benchmark.kills,
+    "1.7b": Benchmark.large,
+    "llama-3b": lambda benchmark: benchmark.shape("llama-3b", LLAMA_3_2_3B, "SM8750", "14GB"),
+    "gemma-1b": lambda benchmark: benchmark.shape("gemma-1b", GEMMA_3_1B, "SM8750", "8GB"),
+    "gemma-1b-v69": lambda benchmark: benchmark.shape("gemma-1b-v69", GEMMA_3_1B, "SM8450", "10GB"),
+    "chips": Benchmark.chips,
+}
 
 
 def main():
-    parts = {"peer": peer, "chips": chips, "sizes": sizes}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("calibration", type=Path)
+    parser.add_argument("evaluation", type=Path)
     parser.add_argument("work", type=Path, help="a new folder")
-    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("parts", nargs="*", default=list(PARTS))
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True)
+    benchmark = Benchmark(*(path.resolve() for path in (arguments.calibration, arguments.evaluation, arguments.work)))
     for name in arguments.parts:
-        parts[name](arguments.calibration.resolve(), arguments.work.resolve())
+        PARTS[name](benchmark)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,10 @@ from qexport.events import Event, Listener, Notice, ignore
 from qexport.files.conversations import Message
 from qexport.host import sdk
 from qexport.host.isolation import OnStart, new_log, run_in_worker
+from qexport.plan.host import check_memory, host_warnings
 from qexport.plan.options import MAX_TEXT_TOKENS, ExportOptions
 from qexport.plan.plan import Plan
-from qexport.plan.planning import host_warnings, make_plan
+from qexport.plan.planning import make_plan
 from qexport.plan.texts import checked_data, checked_task
 from qexport.worker import calls
 from qexport.worker.turns import Waiting, turn_pipe
@@ -154,6 +155,7 @@ def run_plan(plan: Plan, listener: Listener = ignore, started: OnStart = lambda 
     sdk.library_folder()
     out = Path(plan.out)
     check_output(out, plan.force)
+    check_memory(plan)
     for warning in host_warnings(plan):
         listener(Notice(warning))
     with staging(out, plan.force) as folder:

@@ -12,21 +12,23 @@ from qexport.events import Event, Listener, Progress
 from qexport.host.cache import Entry, digest
 from qexport.host.versions import library_versions
 from qexport.pipeline.checkpoint import fetch_checkpoint
-from qexport.pipeline.compilation import compile_model, verify_program
+from qexport.pipeline.compilation import Compiling
 from qexport.pipeline.gpu import resolve_device
-from qexport.pipeline.measurement import judge_quality, measure_quality
+from qexport.pipeline.measurement import judge_quality, measuring
 from qexport.pipeline.mixing import choose_mix, find_sensitivities
-from qexport.pipeline.quantization import finished_quantization
+from qexport.pipeline.quantization import finished_quantization, widened_projections
 from qexport.pipeline.stages import Stages
 from qexport.pipeline.text import calibration_text, check_evaluation_text
 from qexport.pipeline.tokenizer import ship_tokenizer, with_logits_scale
+from qexport.plan.memory import WORKER_BYTES
 from qexport.plan.plan import Plan
 from qexport.plan.speed import simulated_speed
+from qexport.runtime.verify import verification_of
 
 
 def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
     """Write a plan's bundle into `folder`."""
-    stages, asked = Stages(listener), plan
+    stages, asked = Stages(listener, plan.estimates.host_memory_bytes - WORKER_BYTES), plan
     plan = _on_its_device(plan, listener)
     checkpoint = fetch_checkpoint(stages, plan)
     check_evaluation_text(plan, checkpoint)
@@ -40,18 +42,25 @@ def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
         plan, mix = choose_mix(stages, plan, checkpoint, corpus, tokenizer.folder, runner_setup.stop_tokens)
     quantized, tuning = finished_quantization(stages, plan, checkpoint, corpus)
     stages.listener = partial(_send_as_quantized, listener)
-    compiled, compilation = compile_model(stages, plan, quantized, runner_setup.stop_tokens)
+    stages.warnings += widened_projections(plan, quantized)
+    compiling = Compiling(stages, plan, quantized, runner_setup.stop_tokens)
     verification, quality = None, None
     if plan.verify:
-        verification = verify_program(stages, plan, checkpoint, quantized, compiled, runner_setup.stop_tokens)
-        quality = measure_quality(stages, plan, checkpoint, quantized, corpus)
-        judge_quality(stages, plan, quantized, quality)
+        checks, report = compiling.checks(checkpoint), measuring(stages, plan, checkpoint, quantized, corpus)
+        stages.finish([compiling.file, *checks, report])
+        verification = verification_of([check.result() for check in checks], plan)
+    else:
+        stages.finish([compiling.file])
+    compiling.clean_up()
+    compilation = compiling.file.result()
+    if plan.verify:
+        quality = judge_quality(stages, plan, quantized, report.result())
 
     folder.mkdir(parents=True)
     for path in list(tokenizer.folder.iterdir()):
         shutil.move(path, folder)
     tokenizer.remove()
-    shutil.copyfile(compiled.folder / PROGRAM, folder / PROGRAM)
+    shutil.copyfile(compiling.program, folder / PROGRAM)
     shutil.copyfile(quantized.folder / QUANTIZED, folder / QUANTIZED)
     if mix:
         (folder / RECIPE).write_text(plan.recipe_details.as_file(), encoding="utf-8")

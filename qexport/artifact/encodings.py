@@ -10,6 +10,9 @@ from torch import Tensor
 
 # QNN stores a block's scale as an integer from 1 to this, times the scale of its channel (LPBQ).
 BLOCK_STEPS = 16
+# The HTP drops this many low bits of a product's sum, before it scales that to the output's encoding.
+DROPPED_BITS = 8
+ROWS_AT_ONCE = 1024
 
 
 class Encoding(NamedTuple):
@@ -56,11 +59,18 @@ class Encoding(NamedTuple):
         """The nearest values that the encoding can hold."""
         return self._steps(values).mul_(self.scale)
 
+    def snap_down(self, values: Tensor) -> Tensor:
+        return (values / self.scale).floor_().clamp_(*self._limits).mul_(self.scale)
+
     def clip(self, values: Tensor) -> Tensor:
         return values.clamp(-self.zero_point * self.scale, self.span - self.zero_point * self.scale)
 
     def _steps(self, values: Tensor) -> Tensor:
-        return (values / self.scale).round_().clamp_(-self.zero_point, 2**self.bits - 1 - self.zero_point)
+        return (values / self.scale).round_().clamp_(*self._limits)
+
+    @property
+    def _limits(self) -> tuple[int, int]:
+        return -self.zero_point, 2**self.bits - 1 - self.zero_point
 
 
 def _as_stored(scale: float) -> float:
@@ -84,6 +94,21 @@ class QuantizedWeight:
         codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
         return cls(codes, scales, parts[0].bits, torch.cat(steps) if steps else None)
 
-    def dequantize(self) -> Tensor:
-        scales = self.scales[:, None] if self.block_steps is None else self.scales[:, None] * self.block_steps
-        return self.codes.float().unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None]).flatten(1)
+    def to(self, device: str) -> Self:
+        steps = None if self.block_steps is None else self.block_steps.to(device)
+        return type(self)(self.codes.to(device), self.scales.to(device), self.bits, steps)
+
+    def dequantize(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        scales = (
+            self.scales[rows, None] if self.block_steps is None else self.scales[rows, None] * self.block_steps[rows]
+        )
+        return self.codes[rows].float().unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None]).flatten(1)
+
+    def look_up(self, tokens: Tensor) -> Tensor:
+        return self.dequantize(tokens.flatten()).unflatten(0, tokens.shape)
+
+    def row_sums(self) -> Tensor:
+        """Of the integers that the HTP multiplies by."""
+        steps = torch.ones(len(self.codes), 1, dtype=torch.uint8) if self.block_steps is None else self.block_steps
+        blocks = self.codes.unflatten(1, (steps.shape[1], -1)).split(ROWS_AT_ONCE)
+        return (torch.cat([rows.sum(2, dtype=torch.int32) for rows in blocks]) * steps).sum(1)

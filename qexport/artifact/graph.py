@@ -7,6 +7,7 @@ there, so a later transformers, whose layer may have other ops, changes nothing 
 import operator
 from typing import Annotated, Any, Self
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, fx, nn
@@ -69,7 +70,9 @@ class StoredGraph(Record):
             kwargs = {key: _decode(value, values) for key, value in call.keywords.items()}
             values.append(graph.call_function(_op(call.op), tuple(_decode(call.args, values)), kwargs))
         graph.output(tuple(values[number] for number in self.outputs))
-        return fx.GraphModule({name: torch.zeros(shape) for name, shape in self.tensors.items()}, graph)
+        # NumPy's zeros take no memory until they are written to.
+        zeros = {name: torch.from_numpy(np.zeros(shape, np.float32)) for name, shape in self.tensors.items()}
+        return fx.GraphModule(zeros, graph)
 
 
 def _op_name(target: Any) -> str:

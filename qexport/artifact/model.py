@@ -15,6 +15,7 @@ from transformers import AutoConfig
 
 from qexport.artifact.encodings import Encoding, QuantizedWeight
 from qexport.artifact.graph import StoredGraph
+from qexport.artifact.host import HostSection
 from qexport.artifact.prepared import OUTPUT
 from qexport.artifact.recovery import recover_graph
 from qexport.errors import InputError
@@ -27,6 +28,7 @@ from qexport.models.wiring import Wiring
 
 FORMAT_VERSION = 1
 EXAMPLE_SHAPE = 5, 7  # tokens and slots
+FEW_TOKENS = 2  # of the vocabulary, for a trace
 R3_WEIGHT = "self_attn.rotate_queries"
 
 
@@ -63,9 +65,6 @@ class QuantizedSection:
 
     def value(self, name: str) -> Tensor:
         return self.constants[name] if name in self.constants else self.weights[name].dequantize()
-
-    def floats(self, device: str = "cpu") -> dict[str, Tensor]:
-        return {name: self.value(name).to(device) for name in (*self.constants, *self.weights)}
 
     def save(self, name: str, path: Path) -> None:
         tensors = {f"{name}/{key}": value.contiguous().clone() for key, value in self.constants.items()}
@@ -155,6 +154,7 @@ class QuantizedModel:
         # The runner writes 65535 for a visible column and 0 for a hidden one.
         self.mask = Encoding.spanning(-max(section.mask_depth for section in self.header.sections.values()), 0.0)
         self._recovered: dict[str, StoredGraph] = {}
+        self._host_sections: dict[str, HostSection] = {}
         self.logits = self.encoding("head", OUTPUT)
         self.weights = sum(weight.numel() for weight in self.decoder.model.parameters())
 
@@ -164,6 +164,11 @@ class QuantizedModel:
 
     def encoding(self, section: str, name: str) -> Encoding:
         return self.header.sections[section].encodings[name]
+
+    def input_encodings(self, name: str) -> dict[str, Encoding]:
+        """That of the hidden state which a layer or the head reads, under its argument's name."""
+        producer = self.wiring.producers.get(self.wiring.sections[name].inputs[0])
+        return {"hidden": self.encoding(producer, OUTPUT)} if producer else {}
 
     def section(self, name: str) -> QuantizedSection:
         header = self.header.sections[name]
@@ -184,12 +189,20 @@ class QuantizedModel:
         """The name of the first section that runs the same ops as this one."""
         return next(other for other in self.decoder.section_names if self._ops(other) == self._ops(name))
 
-    def blank_section(self, name: str) -> torch.nn.Module:
-        """The section's module without its values, for tracing."""
+    def blank_section(self, name: str, vocabulary: int | None = None) -> torch.nn.Module:
+        """The section's module without its values, for tracing. A smaller `vocabulary` gives the same ops."""
         if layer_index(name) is None:  # qexport's own code
-            return self.decoder.section(name)
+            return self.decoder.section(name, slice(vocabulary))
         key = self.header.sections[name].graph
         return (self.header.graphs[key] if key else self._recover_graph(name)).module()
+
+    def host_section(self, name: str) -> HostSection:
+        """One for all sections of a kind."""
+        kind = self.kind(name)
+        if kind not in self._host_sections:
+            examples = self.wiring.example_inputs(kind, *EXAMPLE_SHAPE)
+            self._host_sections[kind] = HostSection(self.blank_section(kind, FEW_TOKENS), examples, self.kv_bits)
+        return self._host_sections[kind]
 
     def _recover_graph(self, name: str) -> StoredGraph:
         if name not in self._recovered:

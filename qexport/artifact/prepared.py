@@ -7,7 +7,7 @@ of a kind and for every call length, and one prepared graph calibrates, simulate
 
 import collections
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,7 +33,6 @@ MOVES = {
 }
 OUTPUT = "output"
 CACHE = (KEYS, VALUES, HISTORY)
-Rounding = Callable[[str, Tensor, Encoding], Tensor]
 
 
 @dataclass(frozen=True)
@@ -236,42 +235,3 @@ def require_same_encodings(needed: Iterable[str], stored: Iterable[str]) -> None
             f"The quantized model's encodings do not fit its ops: only one of the two has {', '.join(odd[:3])}. "
             "Export the model again."
         )
-
-
-def snapped(name: str, values: Tensor, encoding: Encoding) -> Tensor:
-    return encoding.snap(values)
-
-
-class HostSection(PreparedSection):
-    """A prepared section that runs on the host, and hands each newly encoded tensor to a callback."""
-
-    def __init__(self, section: nn.Module, inputs: tuple[Tensor, ...], kv_bits: int) -> None:
-        super().__init__(trace(section, inputs), kv_bits)
-        graph = self.graph.graph
-        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-            visit = graph.placeholder("visit")
-        for node in graph.find_nodes(op="call_module"):
-            name = self.graph.get_submodule(node.target).name
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.call_method("__call__", (visit, name, node.args[0])))
-            graph.erase_node(node)
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default):
-            node.target = _pointwise
-        graph.set_codegen(fx.CodeGen())
-        self.graph.recompile()
-
-    def run(self, inputs: tuple[Tensor, ...], visit: Callable[[str, Tensor], Tensor]) -> tuple[Tensor, ...]:
-        return self.graph.forward(*inputs, visit)
-
-    def simulate(
-        self, inputs: tuple[Tensor, ...], encodings: Mapping[str, Encoding], rounding: Rounding = snapped
-    ) -> tuple[Tensor, ...]:
-        """Run as the HTP does. Inputs that another section made are on its grid already, and have no encoding here."""
-        own = self.encoding_names
-        require_same_encodings(own, encodings)
-        return self.run(inputs, lambda name, x: rounding(name, x, encodings[name]) if name in own else x)
-
-
-def _pointwise(image: Tensor, weight: Tensor) -> Tensor:
-    """A 1x1 convolution as one matrix product, which spares the host two copies."""
-    return nn.functional.linear(image.permute(0, 2, 3, 1), weight.flatten(1)).permute(0, 3, 1, 2)

@@ -14,6 +14,7 @@ from qexport.errors import QexportError
 from qexport.events import Event, Progress
 from qexport.host.memory import free_memory
 
+START = "Start"  # the stage of a job until its worker names one
 Messages = queue.SimpleQueue[tuple[str, Event | JobResult]]
 
 
@@ -63,7 +64,7 @@ class _JobThread(threading.Thread):
 
     def run(self) -> None:
         began = time.monotonic()
-        self._send(Progress("Start"))
+        self._send(Progress(START))
         outcome = self._export()
         self._send(JobResult.of(self.job, outcome, time.monotonic() - began))
 

@@ -1,11 +1,8 @@
 """The manifest's record of what was compiled, and of what ran on the emulator."""
 
-from typing import Literal
-
 from qexport.files.schema import Record
+from qexport.plan.checks import RunFile
 from qexport.plan.costs import CallCost
-
-RunFile = Literal["model.pte", "twin", "excerpt"]
 
 
 class Compilation(Record):

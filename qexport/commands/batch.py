@@ -13,6 +13,7 @@ from rich.text import Text
 from typer import Option
 
 from qexport.batch.jobs import BatchPlan, plan_batch
+from qexport.batch.local import START
 from qexport.batch.run import run_batch
 from qexport.batch.summary import SUMMARY, BatchListener, BatchSummary, JobResult, check_summary
 from qexport.bundle.describe import size
@@ -89,7 +90,7 @@ def _status(job: JobResult) -> str:
 @contextmanager
 def _showing_jobs(total: int) -> Iterator[BatchListener]:
     """A line for each finished job. Running ones are a live table on a terminal, and elsewhere a line per stage."""
-    running: dict[str, Pace] = {}
+    running: dict[str, dict[str, Pace]] = {}  # by job and stage
     ended: Counter[str] = Counter()
     is_live = output.can_redraw()
     live = Live(console=output.err, transient=True, refresh_per_second=4, redirect_stdout=False)
@@ -104,15 +105,17 @@ def _showing_jobs(total: int) -> Iterator[BatchListener]:
         elif isinstance(event, Notice):
             output.print_labelled(name, "cyan", event.text)
         elif isinstance(event, Progress):
-            pace = running.setdefault(name, Pace())
-            if pace.follow(event):
-                line = event.stage + (" (cached)" if event.cached else "")
-            else:
-                line = pace.line_for_log() or ""
+            stages = running.setdefault(name, {})
+            stages.pop(START, None)
+            is_new, pace = event.stage not in stages, stages.setdefault(event.stage, Pace(event))
+            pace.follow(event)
+            line = event.stage + (" (cached)" if event.cached else "") if is_new else pace.line_for_log()
+            if event.finished:
+                del stages[event.stage]
             if line and not is_live:
                 output.print_labelled(name, "bold", line)
         if is_live:
-            rows = ((job, pace.latest.stage, pace.status) for job, pace in running.items())
+            rows = ((job, stage, pace.status) for job, stages in running.items() for stage, pace in stages.items())
             counts = ended + Counter(running=len(running), waiting=total - ended.total() - len(running))
             tally = Text(", ".join(f"{count} {status}" for status, count in counts.items()), "dim")
             live.update(Group(output.make_table(("Job", "Stage", ""), rows), tally))

@@ -11,10 +11,11 @@ from qexport.api import Bundle
 from qexport.bundle.describe import runner_command, size, speed_line, summary_rows, target_line
 from qexport.bundle.publishing import check_output
 from qexport.commands import output
+from qexport.commands.progress import duration
 from qexport.errors import InputError
 from qexport.host.sdk import check_host
+from qexport.plan.host import host_warnings
 from qexport.plan.plan import Plan
-from qexport.plan.planning import host_warnings
 
 
 def export(
@@ -89,6 +90,7 @@ def _print_plan(plan: Plan) -> None:
             "Predicted speed": speed_line(plan.speed),
             "Device memory": f"about {size(estimates.device_memory_bytes)}",
             "Host": f"about {size(estimates.host_memory_bytes)} of memory, {size(estimates.disk_bytes)} of disk",
+            "Time": f"about {duration(estimates.seconds)} on this host's CPU, from an empty cache",
             "Bundle": plan.out,
         }
         | ({"Notes": "\n".join(plan.notes)} if plan.notes else {})

@@ -84,7 +84,7 @@ def can_redraw() -> bool:
 
 @contextmanager
 def showing_progress() -> Iterator[Listener]:
-    """The running stage with its time left, as a bar or now and then as a line, and a line for each finished one."""
+    """Each running stage with its time left, as a bar or now and then as a line, and a line for each finished one."""
     bar = progress.Progress(
         progress.SpinnerColumn(),
         progress.TextColumn("{task.description}", markup=False),
@@ -96,22 +96,27 @@ def showing_progress() -> Iterator[Listener]:
         disable=not can_redraw(),
         refresh_per_second=4,
     )
-    task, pace = bar.add_task("Starting", total=None, status=""), Pace()
+    starting = bar.add_task("Starting", total=None, status="")
+    running: dict[str, tuple[progress.TaskID, Pace]] = {}
 
     def listen(event: Event) -> None:
-        nonlocal task
         if isinstance(event, Notice):
             print_labelled("Note", "cyan", event.text)
-        elif isinstance(event, Progress) and event.finished:
+        if not isinstance(event, Progress):
+            return
+        if event.stage not in running:
+            bar.update(starting, visible=False)
+            running[event.stage] = bar.add_task(printable(event.stage), total=None, status=""), Pace(event)
+        task, pace = running[event.stage]
+        if event.finished:
+            bar.remove_task(running.pop(event.stage)[0])
             took = "cached" if event.cached else f"{pace.seconds:.0f} s"
             err.print(Text.assemble(("✓ ", "green"), printable(event.stage), (f"  {took}", "dim")))
-        elif isinstance(event, Progress):
-            if pace.follow(event):
-                bar.remove_task(task)
-                task = bar.add_task(printable(event.stage), total=None, status="")
-            bar.update(task, completed=event.done, total=event.total or None, status=pace.status)
-            if not can_redraw() and (line := pace.line_for_log()):
-                err.print(f"  {line}", soft_wrap=True)
+            return
+        pace.follow(event)
+        bar.update(task, completed=event.done, total=event.total or None, status=pace.status)
+        if not can_redraw() and (line := pace.line_for_log()):
+            err.print(f"  {line}", soft_wrap=True)
 
     with bar:
         yield listen

@@ -11,23 +11,18 @@ LOG_EVERY_SECONDS = 30
 
 
 class Pace:
-    """Follows the events of one export."""
+    """Follows the events of one stage."""
 
-    def __init__(self) -> None:
-        self.latest = Progress("")
+    def __init__(self, first: Progress) -> None:
+        self.latest = first
         self._began = self._logged = monotonic()
         self._steps: deque[tuple[float, int]] = deque(maxlen=STEPS_TIMED + 1)  # when, and how many were done
 
-    def follow(self, event: Progress) -> bool:
-        """Take in an event, and say whether it is the first of its stage."""
-        now, is_new = monotonic(), event.stage != self.latest.stage
-        if is_new:
-            self._began = self._logged = now
-        if is_new or event.total != self.latest.total or event.done < self.latest.done:
+    def follow(self, event: Progress) -> None:
+        if event.total != self.latest.total or event.done < self.latest.done:
             self._steps.clear()
-        self._steps.append((now, event.done))
+        self._steps.append((monotonic(), event.done))
         self.latest = event
-        return is_new
 
     @property
     def seconds(self) -> float:
@@ -43,7 +38,7 @@ class Pace:
         if not done_at_start < done < total:
             return f"{done}/{total}"
         left = (end - start) / (done - done_at_start) * (total - done)
-        return f"{done}/{total}, about {_duration(left)} left"
+        return f"{done}/{total}, about {duration(left)} left"
 
     def line_for_log(self) -> str | None:
         """Now and then, a line to stand in for the bar that a log cannot show."""
@@ -53,7 +48,7 @@ class Pace:
         return f"{self.latest.stage}  {self.status}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
     if seconds < 90 * 60:

@@ -29,6 +29,7 @@ Result = TypeVar("Result")
 Message = TypeVar("Message")
 OnStart = Callable[[subprocess.Popen[bytes]], None]
 PR_SET_PDEATHSIG = 1
+MALLOC_OPTIONS = {-1: 128 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 # The second keeps what the first was in the caller, or ALL_GPUS if it was not set.
 VISIBLE_GPUS, USERS_GPUS, ALL_GPUS = "CUDA_VISIBLE_DEVICES", "QEXPORT_USERS_GPUS", "unset"
 
@@ -126,28 +127,49 @@ def importing_libraries() -> Iterator[None]:
     gc.enable()
 
 
-def run_in_fork(what: str, work: Callable[[], Result]) -> Result:
+class Fork:
     """Only for a worker that itself computes nothing with torch, which `only_forks_compute` enforces."""
-    reader, writer = multiprocessing.Pipe(duplex=False)
-    parent = os.getpid()
 
-    def main() -> None:
-        _die_with(parent)
-        writer.send(_attempt(work))
+    def __init__(self, what: str, work: Callable[[], Any]) -> None:
+        self._what, parent = what, os.getpid()
+        self._reader, writer = multiprocessing.Pipe(duplex=False)
 
-    def exit_code() -> int:
-        child.join()
-        return child.exitcode or 0
+        def main() -> None:
+            _die_with(parent)
+            writer.send(_attempt(work))
 
-    child = multiprocessing.get_context("fork").Process(target=main)
-    child.start()
-    writer.close()
-    with reader:
-        outcome = _receive(reader, exit_code, what)
-    child.kill()  # its work is done, and QNN's teardown is slow
-    child.join()
-    result: Result = outcome.result()
+        self._child = multiprocessing.get_context("fork").Process(target=main)
+        self._child.start()
+        writer.close()
+
+    def fileno(self) -> int:
+        """It can be read once the work has ended, in whatever way."""
+        return self._reader.fileno()
+
+    def result(self) -> Any:
+        outcome = _receive(self._reader, self._exit_code, self._what)
+        self.end()  # its work is done, and QNN's teardown is slow
+        return outcome.result()
+
+    def end(self) -> None:
+        self._child.kill()
+        self._child.join()
+        self._reader.close()
+
+    def _exit_code(self) -> int:
+        self._child.join()
+        return self._child.exitcode or 0
+
+
+def run_in_fork(what: str, work: Callable[[], Result]) -> Result:
+    result: Result = Fork(what, work).result()
     return result
+
+
+def keep_freed_memory() -> None:
+    """For a stage that makes tensors of a few sizes again and again. glibc would fetch fresh pages for each."""
+    for option, value in MALLOC_OPTIONS.items():
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def release_memory() -> None:

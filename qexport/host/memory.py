@@ -1,17 +1,36 @@
 """How much memory this process may use. In a container that is less than the machine has."""
 
+import os
 from pathlib import Path
 
 import psutil
 
+from qexport.errors import InputError
+from qexport.files.sizes import in_bytes
+
 # Where a container sees its own limit, with version 2 and version 1 of control groups.
 LIMIT_FILES = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+LIMIT_VARIABLE = "QEXPORT_MEMORY"
+HOST_SHARE = 0.8  # of the host's memory; the rest is for its other programs
 
 
 def total_memory() -> int:
     limits = [file.read_text().strip() for file in LIMIT_FILES if file.is_file()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])
+    return _chosen() or min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])
+
+
+def allowed_memory() -> int:
+    """What a plan aims to stay within."""
+    return _chosen() or int(HOST_SHARE * total_memory())
 
 
 def free_memory() -> int:
     return min(psutil.virtual_memory().available, total_memory())
+
+
+def _chosen() -> int | None:
+    text = os.environ.get(LIMIT_VARIABLE, "").strip()
+    try:
+        return in_bytes(text) if text else None
+    except ValueError as error:
+        raise InputError(f"{LIMIT_VARIABLE} is {text[:40]!r}: {error}.") from error

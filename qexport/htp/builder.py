@@ -22,6 +22,8 @@ PORT_TYPES = {
     torch.uint16: Type.QNN_DATATYPE_UFIXED_POINT_16,
 }
 MUTABLE = "mutbuf_"  # ExecuTorch's runtime gives an input and an output with this and one number the same memory
+# A shard's integers, once for all its methods. QNN's tensors point into them until the last graph is finalized.
+Weights = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,13 @@ def _per_tensor(encoding: Encoding | None) -> tuple[Any, dict[str, Any]]:
     return Scheme.QNN_QUANTIZATION_ENCODING_SCALE_OFFSET, {"scale": encoding.scale, "offset": -encoding.zero_point}
 
 
-def _weight(name: str, dims: list[int], weight: QuantizedWeight) -> Any:
+def _weight(name: str, dims: list[int], weight: QuantizedWeight, shared: Weights, key: str) -> Any:
     """A table [rows, columns], or a convolution's filter [1, 1, columns, rows], with a scale for each row."""
     is_filter = len(dims) == 4
-    codes = weight.codes.T if is_filter else weight.codes
+    if key not in shared:
+        codes = weight.codes.T if is_filter else weight.codes
+        # With 4 bits per channel QNN wants the high bits clear.
+        shared[key] = (codes & 15 if weight.bits == 4 and weight.block_steps is None else codes).contiguous().numpy()
     scales = np.zeros(len(weight.scales), dtype=[("scale", np.float32), ("offset", np.int32)])
     scales["scale"] = weight.scales.numpy()
     config: dict[str, Any] = {"axis": 3 if is_filter else 0}
@@ -72,17 +77,22 @@ def _weight(name: str, dims: list[int], weight: QuantizedWeight) -> Any:
     elif weight.bits == 4:
         scheme = Scheme.QNN_QUANTIZATION_ENCODING_BW_AXIS_SCALE_OFFSET
         config |= {"scale_offset": scales, "bitwidth": 4}
-        codes = codes & 15  # in this scheme QNN wants the high bits clear
     else:
         scheme = Scheme.QNN_QUANTIZATION_ENCODING_AXIS_SCALE_OFFSET
         config |= {"scale_offset": scales}
     dtype = Type.QNN_DATATYPE_SFIXED_POINT_16 if weight.bits == 16 else Type.QNN_DATATYPE_SFIXED_POINT_8
-    return _tensor(name, Role.QNN_TENSOR_TYPE_STATIC, dtype, dims, scheme, config, codes.contiguous().numpy())
+    role = Role.QNN_TENSOR_TYPE_STATIC
+    return adaptor.TensorWrapper(name, role, dtype, scheme, config, len(dims), dims, [], shared[key], False)
 
 
-def template_tensor(name: str, spec: TensorSpec, section: QuantizedSection, encoding: Encoding | None) -> Value:
+def template_tensor(
+    owner: str, key: str, spec: TensorSpec, section: QuantizedSection, encoding: Encoding | None, shared: Weights
+) -> Value:
+    name = f"{owner}.{key}"
     if spec.kind == "weight":
-        return Value(_weight(name, spec.dims, section.weights[spec.stored_as]), None)
+        return Value(
+            _weight(name, spec.dims, section.weights[spec.stored_as], shared, f"{owner}/{spec.stored_as}"), None
+        )
     dtype, data = getattr(Type, spec.dtype), None
     if spec.kind == "constant":
         assert encoding

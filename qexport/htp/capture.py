@@ -35,12 +35,11 @@ MARKER_STEP = 2.0**-10
 
 
 def capture(name: str, section: nn.Module, inputs: tuple[Tensor, ...], kv_bits: int) -> Template:
-    """Cached by the traced ops and shapes, so fine-tunes, chips and weight formats all share a template."""
-    traced = trace(section, inputs)
-    values = (node.meta.get("val") for node in traced.graph.nodes)
-    shapes = [list(value.shape) for value in values if isinstance(value, Tensor)]
-    entry = Entry("template", digest(code_identity(), traced.code, shapes, kv_bits))
-    return entry.remember(Template, lambda: _capture(name, PreparedSection(traced, kv_bits), inputs))
+    """Cached by the ops and shapes, so fine-tunes, chips and weight formats all share a template."""
+    graph = section if isinstance(section, fx.GraphModule) else trace(section, inputs)
+    shapes = [list(tensor.shape) for tensor in (*inputs, *graph.state_dict().values())]
+    entry = Entry("template", digest(code_identity(), graph.code, shapes, kv_bits))
+    return entry.remember(Template, lambda: _capture(name, PreparedSection(trace(section, inputs), kv_bits), inputs))
 
 
 def _capture(name: str, prepared: PreparedSection, inputs: tuple[Tensor, ...]) -> Template:

@@ -8,13 +8,13 @@ from typing import Any
 
 import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as adaptor
 from executorch.exir import schema
-from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import scalar_type_enum
 
 from qexport.errors import GateError
 from qexport.htp.builder import MUTABLE
 from qexport.htp.interface import Interface
 from qexport.htp.signature import Port, Signature
+from qexport.htp.stored import StoredProgram
 
 
 @contextmanager
@@ -35,8 +35,8 @@ def _require(holds: bool, rule: str) -> None:
 
 
 def check_contract(path: Path, interface: Interface, shards: int) -> None:
-    program = deserialize_pte_binary(path.read_bytes()).program
-    plans = {plan.name: plan for plan in program.execution_plan}
+    program = StoredProgram(path)
+    plans = program.methods
     for name, expected in interface.constants.items():
         _require(name in plans and _returned(plans[name]) == _as_list(expected), f"{name} must return {expected}")
     _require(interface.model.mask.zero_point == 65535, "a mask value of 65535 must decode to zero")
@@ -53,7 +53,7 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _check_method(program: Any, plan: Any, signature: Signature, shards: int, planned: bool) -> None:
+def _check_method(program: StoredProgram, plan: Any, signature: Signature, shards: int, planned: bool) -> None:
     bound, ports = [*plan.inputs, *plan.outputs], signature.inputs + signature.outputs
     _require(len(bound) == len(ports), f"{plan.name} must have {len(ports)} inputs and outputs, not {len(bound)}")
     for index, port in zip(bound, ports, strict=True):
@@ -71,8 +71,8 @@ def _check_method(program: Any, plan: Any, signature: Signature, shards: int, pl
     port_at = dict(zip(bound, ports, strict=True))
     for call in calls:
         delegate = plan.delegates[call.delegate_index]
-        context = program.backend_delegate_data[delegate.processed.index].data
-        for index, (name, encodings) in zip(call.args, _tensors(context, delegate, plan.name), strict=True):
+        tensors = _tensors(program.context(delegate), delegate, plan.name)
+        for index, (name, encodings) in zip(call.args, tensors, strict=True):
             if index in port_at:  # the others are shard boundaries
                 _check_port(port_at[index], name, encodings, plan.name)
 

@@ -23,7 +23,7 @@ class _Event(ctypes.Structure):
 
 @contextmanager
 def watching_compiler() -> Iterator[dict[str, CallCost]]:
-    """Yield a dictionary that gets each method's cost, summed over its shards. It stays empty for other chips."""
+    """Yield a dictionary that gets each method's cost. It stays empty for other chips."""
     costs, backend, methods = dict[str, CallCost](), c_void_p(), {}
 
     def create_backend(create: Function, logger: Any, config: Any, handle: Any) -> int:
@@ -43,7 +43,7 @@ def watching_compiler() -> Iterator[dict[str, CallCost]]:
         status = finalize(graph, profile, signal)
         figures = dict(_figures("profileGetEvents", profile))
         if figures.get("microseconds"):
-            costs[methods[graph]] = CallCost(**figures).plus(costs.get(methods[graph], CallCost()))
+            costs[methods[graph]] = CallCost(**figures)
         return status
 
     with (

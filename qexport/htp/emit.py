@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from qexport.artifact.encodings import Encoding
 from qexport.artifact.prepared import require_same_encodings
-from qexport.htp.builder import Graph, GraphBuilder, Value, template_tensor
+from qexport.htp.builder import Graph, GraphBuilder, Value, Weights, template_tensor
 from qexport.htp.signature import Signature
 from qexport.htp.template import Op, Template
 from qexport.models.sections import layer_name
@@ -14,8 +14,10 @@ from qexport.models.wiring import MASK, WINDOW_MASK
 class Emitter:
     """Emits the layers of one shard for one method; the first shard embeds, and the last has the head."""
 
-    def __init__(self, signature: Signature, template_of: Callable[[str, int, int], Template]) -> None:
-        self.model, self.signature, self.template_of = signature.model, signature, template_of
+    def __init__(
+        self, signature: Signature, template_of: Callable[[str, int, int], Template], weights: Weights
+    ) -> None:
+        self.model, self.signature, self.template_of, self.weights = signature.model, signature, template_of, weights
         self.builder = GraphBuilder()
         self.values: dict[str, Value] = {}  # by wire
 
@@ -68,7 +70,7 @@ class Emitter:
                 spec = template.tensors[key]
                 names = [spec.encoding, *spec.also_covers] if spec.encoding else []
                 encoding = Encoding.covering({encodings[name] for name in names}) if names else None
-                values[key] = template_tensor(f"{name}.{key}", spec, section, encoding)
+                values[key] = template_tensor(name, key, spec, section, encoding, self.weights)
             return values[key]
 
         for op in template.ops:

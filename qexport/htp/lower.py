@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import tempfile
 import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -14,47 +15,97 @@ from qexport.artifact.model import QuantizedModel
 from qexport.bundle.verification import Compilation
 from qexport.errors import QexportError
 from qexport.events import Advance
+from qexport.files.schema import Record
 from qexport.host.isolation import release_memory
 from qexport.htp import rewrites
-from qexport.htp.builder import Graph
+from qexport.htp.builder import Graph, Weights
 from qexport.htp.capture import capture
 from qexport.htp.contract import opened_context
 from qexport.htp.cycles import watching_compiler
+from qexport.htp.detours import Function, detour
 from qexport.htp.emit import Emitter
 from qexport.htp.generic import GenericEmitter
 from qexport.htp.groups import with_query_groups
 from qexport.htp.heads import with_heads_apart
 from qexport.htp.interface import Interface
-from qexport.htp.program import Shard, write_program
+from qexport.htp.program import Context, Edges, write_program
 from qexport.htp.specs import compile_specs
 from qexport.htp.template import Template
 from qexport.htp.tiles import tile_channels, tiles_of
+from qexport.plan.costs import CallCost
 from qexport.quant_recipes.socs import find_soc
-from qexport.runner import GRAPH_REVISION, Target
+from qexport.runner import GRAPH_REVISION, Method, Target
+
+
+class Shard(Record):
+    """What is known of a compiled context."""
+
+    graphs: dict[str, Edges]
+    spill_fill_bytes: int
+    compilation: Compilation
 
 
 def lower(interface: Interface, target: Target, path: Path, advance: Advance) -> Compilation:
-    model, signatures = interface.model, interface.signatures
+    """One shard after another, in this process."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        shards = {}
+        for index in range(len(target.shards)):
+            advance(index, len(target.shards))
+            file = Path(folder, str(index))
+            shards[file] = compile_shard(interface, target, index, file)
+        return link(shards, interface, target, path)
+
+
+def compile_shard(interface: Interface, target: Target, index: int, file: Path) -> Shard:
+    model, specs, start = interface.model, compile_specs(target), sum(target.shards[:index])
     template_of = functools.cache(functools.partial(template_for, model, revision=target.graph_revision))
-    emitter = GenericEmitter if interface.layout == "generic" else Emitter
-    specs = compile_specs(target)
-    bounds = list(itertools.pairwise([0, *itertools.accumulate(target.shards)]))
-    shards, ops, seconds = [], 0, 0.0
-    with watching_compiler() as simulated, _tiles(model, target):
-        for index, (start, stop) in enumerate(bounds):
-            graphs: dict[str, Graph] = {}
-            for method, signature in signatures.items():
-                advance(index * (len(signatures) + 1) + len(graphs), len(bounds) * (len(signatures) + 1))
-                graphs[method.name] = emitter(signature, template_of).emit(range(start, stop))
-            ops += sum(len(graph.ops) for graph in graphs.values())
-            began = time.monotonic()
-            context = compile_context(graphs, specs, target.soc)
-            seconds += time.monotonic() - began
-            shards.append(Shard(context, graphs))
-    if len(shards) > 1:
-        specs = compile_specs(target, max(_spill_fill_bytes(shard.context, specs) for shard in shards))
-    write_program(shards, interface, specs, path)
-    return Compilation(qnn_ops=ops, compiler_seconds=round(seconds, 1), simulated=simulated)
+    emitter, weights = GenericEmitter if interface.layout == "generic" else Emitter, Weights()
+    graphs = {
+        method.name: emitter(signature, template_of, weights).emit(range(start, start + target.shards[index]))
+        for method, signature in interface.signatures.items()
+    }
+    ops, began = sum(len(graph.ops) for graph in graphs.values()), time.monotonic()
+    with watching_compiler() as simulated, _tiles(model, target), _freeing(weights, len(graphs)):
+        context = compile_context(graphs, specs, target.soc)
+    seconds = round(time.monotonic() - began, 1)
+    file.write_bytes(context)
+    return Shard(
+        graphs={
+            name: Edges([port.name for port in graph.inputs], [port.name for port in graph.outputs])
+            for name, graph in graphs.items()
+        },
+        spill_fill_bytes=_spill_fill_bytes(context, specs) if len(target.shards) > 1 else 0,
+        compilation=Compilation(qnn_ops=ops, compiler_seconds=seconds, simulated=simulated),
+    )
+
+
+def link(shards: dict[Path, Shard], interface: Interface, target: Target, path: Path) -> Compilation:
+    """Write the file around the compiled contexts."""
+    specs = compile_specs(target, max(shard.spill_fill_bytes for shard in shards.values()))
+    write_program([Context(file, shard.graphs) for file, shard in shards.items()], interface, specs, path)
+    parts = [shard.compilation for shard in shards.values()]
+    return Compilation(
+        qnn_ops=sum(part.qnn_ops for part in parts),
+        compiler_seconds=round(sum(part.compiler_seconds for part in parts), 1),
+        simulated={
+            method: functools.reduce(CallCost.plus, (part.simulated[method] for part in parts))
+            for method in parts[0].simulated
+        },
+    )
+
+
+def _freeing(weights: Weights, graphs: int) -> AbstractContextManager[None]:
+    """Lets go of our weights once QNN has finished the last graph. Its peak comes after, as it writes the context."""
+    finished = itertools.count(1)
+
+    def finalize_graph(finalize: Function, *arguments: Any) -> int:
+        status = finalize(*arguments)
+        if next(finished) == graphs:
+            weights.clear()
+        release_memory()
+        return status
+
+    return detour("graphFinalize", finalize_graph)
 
 
 def _tiles(model: QuantizedModel, target: Target) -> AbstractContextManager[None]:
@@ -65,9 +116,23 @@ def _tiles(model: QuantizedModel, target: Target) -> AbstractContextManager[None
     return tiles_of(tile_channels(shapes, find_soc(target.soc).vtcm_mb))
 
 
+def capture_templates(model: QuantizedModel, method: Method) -> None:
+    """Put all of a method's into the cache."""
+    for kind in dict.fromkeys(map(model.kind, model.decoder.section_names)):
+        captured(model, kind, method.tokens, method.context)
+
+
 def captured(model: QuantizedModel, name: str, tokens: int, context: int | None = None) -> Template:
-    inputs = model.wiring.example_inputs(name, tokens, (context or model.decoder.context) - tokens)
-    return capture(name, model.blank_section(name), inputs, model.kv_bits)
+    decoder = model.decoder
+    inputs = model.wiring.example_inputs(name, tokens, (context or decoder.context) - tokens)
+    if name != "head" and not name.startswith("embedding"):
+        return capture(name, model.blank_section(name), inputs, model.kv_bits)
+    # ExecuTorch's passes would copy the whole table many times. No other size in these sections is the stand-in's.
+    stand_in = min(decoder.vocabulary, decoder.width + decoder.token_input_width + tokens)
+    template = capture(name, model.blank_section(name, stand_in), inputs, model.kv_bits)
+    for tensor in template.tensors.values():
+        tensor.dims = [decoder.vocabulary if size == stand_in else size for size in tensor.dims]
+    return template
 
 
 def template_for(
@@ -103,8 +168,6 @@ def compile_context(graphs: dict[str, Graph], specs: list[Any], soc: str) -> byt
             )
     finally:
         manager.Destroy()
-        for graph in graphs.values():
-            graph.ops.clear()  # they hold a copy of the weights
         release_memory()
     return bytes(context)
 

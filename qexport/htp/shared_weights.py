@@ -4,13 +4,12 @@ Two compilations never give the same bytes, but QNN lays a weight out the same w
 """
 
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from executorch.exir._serialize._program import deserialize_pte_binary
 
 from qexport.errors import GateError
+from qexport.htp.stored import StoredProgram
 
 # A context ends with its pool of shared weights. That starts on a page with this mark and the length of its own
 # description, in units of 64 bytes. ExecuTorch puts a header of its own before the context.
@@ -20,8 +19,9 @@ PIECE_WORDS = 16  # 128 bytes: one HVX vector, to which all constants are aligne
 
 def check_same_weights(program: Path, twin: Path) -> None:
     """Raise unless every piece of the shared weights is in the twin too."""
-    checked = np.unique(np.concatenate([_hashes(context, HEADER) for context in _contexts(twin)]))
-    for index, context in enumerate(_contexts(program)):
+    ours, theirs = StoredProgram(program), StoredProgram(twin)
+    for index, (shipped, emulated) in enumerate(zip(ours.delegates, theirs.delegates, strict=True)):
+        checked, context = np.unique(_hashes(theirs.context(emulated), HEADER)), ours.context(shipped)
         pieces = np.unique(_hashes(context, _pool_start(context)))
         if strange := int(np.isin(pieces, checked, assume_unique=True, invert=True).sum()):
             raise GateError(
@@ -29,11 +29,6 @@ def check_same_weights(program: Path, twin: Path) -> None:
                 f"of its context {index} are not in the quantized model. Export the bundle again.",
                 figures={"differing_pieces": strange, "pieces": len(pieces)},
             )
-
-
-def _contexts(path: Path) -> Iterator[bytes]:
-    items = deserialize_pte_binary(path.read_bytes()).program.backend_delegate_data
-    return iter(dict.fromkeys(item.data for item in items))  # each method lists them
 
 
 def _pool_start(context: bytes) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qexport.checkpoints.architecture import families
+from qexport.models.products import linear_in_pieces
 
 # Recipes and folds know a projection by its last name, which in Granite 4.0 and LFM2 is another.
 ROLES = {"output_linear": "down_proj", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "out_proj": "o_proj"}
@@ -28,9 +29,12 @@ class Projection(nn.Module):
         return self.weight[:, :, 0, 0]
 
     def forward(self, states: Tensor) -> Tensor:
-        image = states.unsqueeze(0) if states.dim() == 3 else states
-        image = torch.conv2d(image.permute(0, 3, 1, 2), self.weight).permute(0, 2, 3, 1)
-        states = image.squeeze(0) if states.dim() == 3 else image
+        if torch.compiler.is_exporting():
+            image = states.unsqueeze(0) if states.dim() == 3 else states
+            image = torch.conv2d(image.permute(0, 3, 1, 2), self.weight).permute(0, 2, 3, 1)
+            states = image.squeeze(0) if states.dim() == 3 else image
+        else:  # the host's convolution is slower
+            states = linear_in_pieces(states, len(self.weight), self.matrix.__getitem__)
         # A convolution's own bias is an int32 in units of input scale times weight scale, which the
         # large key biases of Qwen2 can overflow.
         return states if self.bias is None else states + self.bias

@@ -13,9 +13,8 @@ from qexport.checkpoints.architecture import model_types
 from qexport.checkpoints.meta import read_params
 from qexport.checkpoints.source import Adapter, Source
 from qexport.errors import InputError
-from qexport.models.precision import compute_in_float32, stored_type
+from qexport.models.precision import compute_in_float32, let_go, mark_mapped, stored_type
 from qexport.models.weights import read_weights
-from qexport.plan.estimates import FLOAT32_WEIGHTS
 
 # With a resized embedding PEFT 0.22 saves these a second time, under names that it does not load.
 SPARE = re.compile(r"\.(embed_tokens|lm_head)\.(modules_to_save\.|token_adapter\.trainable_tokens_delta)")
@@ -50,11 +49,12 @@ def _empty_model(source: Source) -> Any:
 def load_model(source: Source, adapter: Source | None = None) -> Any:
     """The float language model, with the adapter merged. It computes in float32."""
     model = load_base(source.downloaded())
-    compute_in_float32(model, sum(weight.numel() for weight in model.parameters()) > FLOAT32_WEIGHTS)
+    compute_in_float32(model)
     if adapter:
         model = _merged(model, Adapter(**dict(adapter)).downloaded())
     if model.config.model_type in model_types().multimodal:
         model = _text_model(model)
+    mark_mapped(model)
     _refuse_non_finite(model)
     return model.eval().requires_grad_(False)
 
@@ -90,11 +90,17 @@ def _refuse_tensors(source: Source, fault: str, names: list[str]) -> None:
         )
 
 
+def make_tables_float32(model: Any) -> None:
+    """An adapter may bring a whole embedding or head, and PEFT reads their weights itself."""
+    model.get_input_embeddings().float()
+    model.get_output_embeddings().float()
+
+
 def _merged(model: Any, adapter: Adapter) -> Any:
     import peft
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    model.get_output_embeddings().float()  # the adapter may bring a whole head
+    make_tables_float32(model)
     _resize(model, vocabulary_with(adapter, model.config.get_text_config().vocab_size))
     try:
         # Still tied, as in training: what the adapter saved of the embedding then reaches the head too.
@@ -145,3 +151,4 @@ def _refuse_non_finite(model: nn.Module) -> None:
     for name, weight in model.named_parameters():
         if not all(bound.isfinite() for bound in weight.aminmax()):
             raise InputError(f"The tensor {name} holds NaN or infinite weights. Export an earlier checkpoint.")
+        let_go(weight)

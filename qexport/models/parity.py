@@ -8,8 +8,9 @@ import torch
 from qexport.checkpoints.architecture import families
 from qexport.errors import GateError
 from qexport.models.sections import Decoder
-from qexport.models.slots import HOST_CALL, host_shape, run_section
-from qexport.models.wiring import POSITIONS, TOKENS, Wiring, hidden_after
+from qexport.models.slots import HOST_CALL, run_section
+from qexport.models.threads import in_threads
+from qexport.models.wiring import POSITIONS, Wiring, hidden_after
 
 LENGTH = 64
 TOLERANCE = 2e-3  # float32 sums in another order stay a hundred times below this
@@ -19,14 +20,14 @@ LOGIT_ROWS = 64
 @torch.no_grad()
 def check_parity(
     decoder: Decoder,
-    section: Callable[[str], Any],
+    section: Callable[..., Any],
     reference: Callable[[], Any] | None = None,
     rare_tokens: Sequence[int] = (),
 ) -> float:
     """Run the context's first and last positions through `section`s in several calls; return the worst error.
 
-    `reference` loads the original. Without it the decoder's own model serves, which leaves its loading unchecked.
-    The text is random, and starts with `rare_tokens`.
+    `section` takes the arguments of `Decoder.section`. `reference` loads the original. Without it the decoder's own
+    model serves, which leaves its loading unchecked. The text is random, and starts with `rare_tokens`.
     """
     # An unlisted family may mask by distance in some way of its own, which only the whole context shows.
     length = min(LENGTH, decoder.context) if decoder.config.model_type in families() else decoder.context
@@ -45,12 +46,15 @@ def check_parity(
         f"qexport does not reproduce this {decoder.config.model_type!r} model; `qexport models` lists the families."
     )
     try:
-        wiring, shape = Wiring(decoder), host_shape(length, min(HOST_CALL, length // 2))
-        wires = {TOKENS: tokens, POSITIONS: positions[None]}
+        wiring, wires = Wiring(decoder), {POSITIONS: positions[None]}
         for name in decoder.section_names[:-1]:
-            wires |= run_section(section(name), wiring, name, wires, shape)
+            if name.startswith("embedding"):
+                wires[wiring.sections[name].outputs[0]] = section(name, tokens[0]).table[None]
+            else:
+                wires |= run_section(section(name), wiring, name, wires, longest=min(HOST_CALL, length // 2))
             wires = {wire: wires[wire] for wire in wires.keys() & wiring.read_after(name)}
-        (logits,) = section("head")(wires[hidden_after(decoder.depth - 1)][:, rows])
+        hidden = wires[hidden_after(decoder.depth - 1)][:, rows]
+        logits = torch.cat(in_threads(lambda piece: section("head", piece)(hidden)[0], decoder.vocabulary_pieces), -1)
     except (TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise GateError(f"The model's layers do not run with a static cache ({error}). {advice}") from error
 

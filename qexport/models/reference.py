@@ -11,21 +11,22 @@ from typing import Any
 from qexport.checkpoints.adapters import vocabulary_with
 from qexport.checkpoints.contents import ADAPTER_CONFIG
 from qexport.checkpoints.source import Adapter, Source
-from qexport.models.load import auto_class, load_base, load_config
-from qexport.models.precision import compute_in_float32, stored_type
+from qexport.models.load import auto_class, load_base, load_config, make_tables_float32
+from qexport.models.precision import compute_in_float32, mark_mapped, stored_type
 from qexport.models.weights import read_weights
 
 
 def reference_model(source: Source, adapter: Adapter | None) -> Any:
     """Both are local."""
     model = load_base(source) if source.meta_file() else _from_folder(source)  # transformers cannot read Meta's files
-    compute_in_float32(model, one_matrix_at_a_time=True)
+    compute_in_float32(model)
     if adapter:
         from peft import PeftModel
 
-        model.get_output_embeddings().float()
+        make_tables_float32(model)
         model.resize_token_embeddings(vocabulary_with(adapter, model.config.get_text_config().vocab_size))
         model = PeftModel.from_pretrained(model, adapter.location, torch_device="cpu")
+    mark_mapped(model)
     return model.eval()
 
 

@@ -17,6 +17,8 @@ from qexport.models import query_scale
 from qexport.models.attention import IMPLEMENTATION
 from qexport.models.layers import AttentionLayer, ConvolutionLayer, Gemma4Layer, Layer
 from qexport.models.leaves import Norm, Projection, swap_leaves
+from qexport.models.precision import float_rows, let_go, look_up
+from qexport.models.products import row_pieces
 from qexport.models.sink import ScaledLayer, Sink
 
 FULL, SLIDING, CONVOLUTION = "full_attention", "sliding_attention", "conv"
@@ -153,17 +155,22 @@ class Decoder:
         makes_sink = self.sink is not None and index == self.sink.layer
         return (self.rope_of(index), makes_sink, *settings, *(weight.shape for weight in layer.parameters()))
 
+    @property
+    def vocabulary_pieces(self) -> list[slice]:
+        """A table in float32 is larger than any layer, so the embedding and the head are made a piece at a time."""
+        return row_pieces(self.vocabulary, self.width)
+
     @torch.no_grad()
-    def section(self, name: str) -> Any:
+    def section(self, name: str, tokens: slice | Tensor = slice(None)) -> Any:
+        """An embedding or the head has a row for each of `tokens`."""
         index = layer_index(name)
         if index is not None:
             return self._layer(index)
         if name == "embedding":
-            table = self._copy(self.body.embed_tokens)(torch.arange(self.vocabulary))
-            return Embedding(table.mul_(getattr(self.config, "embedding_multiplier", 1.0)))
+            return self._embedding(torch.arange(self.vocabulary)[tokens])
         if name.startswith("embedding."):
-            return self._token_input(int(name.removeprefix("embedding.")))
-        return self._head() if name == "head" else self._rope(name)
+            return self._token_input(int(name.removeprefix("embedding.")), torch.arange(self.vocabulary)[tokens])
+        return self._head(tokens) if name == "head" else self._rope(name)
 
     def _layer(self, index: int) -> Layer:
         layer, (_, size) = self._copy(self.body.layers[index]), self.head_shape(index)
@@ -177,17 +184,21 @@ class Decoder:
             return ScaledLayer(layer, size, index == self.sink.layer).eval()
         return (Gemma4Layer if self.config.model_type == "gemma4_text" else AttentionLayer)(layer, size).eval()
 
-    def _token_input(self, index: int) -> Embedding:
+    def _embedding(self, tokens: Tensor) -> Embedding:
+        if self.body.embed_tokens.weight.is_meta:
+            return Embedding(torch.zeros(len(tokens), self.width))
+        return Embedding(look_up(self.body.embed_tokens, tokens) * getattr(self.config, "embedding_multiplier", 1.0))
+
+    def _token_input(self, index: int, tokens: Tensor) -> Embedding:
         """Gemma 4 projects the embedding for each layer, and adds another. That depends on the token alone."""
         body, width = self.body, self.token_input_width
         if body.embed_tokens.weight.is_meta:
-            return Embedding(torch.zeros(self.vocabulary, width))
-        own = slice(index * width, (index + 1) * width)
+            return Embedding(torch.zeros(len(tokens), width))
+        own, tables = slice(index * width, (index + 1) * width), body.embed_tokens_per_layer
         projection = body.per_layer_model_projection.weight[own].float() * body.per_layer_model_projection_scale
-        projected = torch.cat(
-            [body.embed_tokens(part).float() @ projection.T for part in torch.arange(self.vocabulary).split(8192)]
-        )
-        table = body.embed_tokens_per_layer.weight[:, own].float() * body.embed_tokens_per_layer.embed_scale
+        projected = look_up(body.embed_tokens, tokens) @ projection.T
+        table = tables.weight[tokens, own].float() * tables.embed_scale
+        let_go(tables.weight)
         return Embedding((self._copy(body.per_layer_projection_norm)(projected) + table) * body.per_layer_input_scale)
 
     def _rope(self, name: str) -> Rope:
@@ -196,16 +207,18 @@ class Decoder:
         tables = query_scale.with_scales(cos[0], sin[0], self.config)
         return Rope(*map(self.sink.with_gains, tables)) if self.sink and name == SCALED_ROPE else Rope(*tables)
 
-    def _head(self) -> Head:
-        norm, linear = self._copy(self._final_norm), self._copy(self.model.get_output_embeddings())
+    def _head(self, tokens: slice | Tensor) -> Head:
+        norm, linear = self._copy(self._final_norm), self.model.get_output_embeddings()
         softcap = getattr(self.config, "final_logit_softcapping", None)
-        for parameter in linear.parameters():
-            parameter /= getattr(self.config, "logits_scaling", 1.0) * (softcap or 1.0)
-        lm_head = Projection(linear.weight.data, None if linear.bias is None else linear.bias.data)
+        divisor = getattr(self.config, "logits_scaling", 1.0) * (softcap or 1.0)
+        parts = (float_rows(part, tokens).div_(divisor) for part in (linear.weight, linear.bias) if part is not None)
+        lm_head = Projection(*parts)
         return Head(Norm(norm) if type(norm).__name__.endswith("RMSNorm") else norm, lm_head, softcap)
 
-    def _copy(self, module: nn.Module) -> Any:
-        module = copy.deepcopy(module).requires_grad_(False)
+    def _copy(self, original: nn.Module) -> Any:
+        module = copy.deepcopy(original).requires_grad_(False)
+        for weight in original.parameters():
+            let_go(weight)
         if next(module.parameters()).is_meta:
             for tensor in module.to_empty(device="cpu").state_dict().values():
                 tensor.zero_()
@@ -227,3 +240,9 @@ def layer_index(name: str) -> int | None:
 def stored_name(attribute: str) -> str:
     """What a section's weight or constant is called once quantized, such as `mlp.up_proj`."""
     return attribute.removeprefix("layer.").removesuffix(".weight")
+
+
+def with_shared_tensors(section: nn.Module) -> Any:
+    """A copy for one thread's hooks."""
+    tensors = (*section.parameters(), *section.buffers())
+    return copy.deepcopy(section, {id(tensor): tensor for tensor in tensors})

@@ -47,7 +47,7 @@ class Checkpoint:
         self.check_unchanged()
         return load_model(self.local, self.adapter)
 
-    def checked_decoder(self, context: int, prepare: Callable[[Decoder, str], Any]) -> Decoder:
+    def checked_decoder(self, context: int, prepare: Callable[..., Any]) -> Decoder:
         """The model's decoder, once the sections that `prepare` makes of it have passed the float check."""
         decoder = Decoder(self.float_model(), context)
         ids = sorted(token for token in self.tokenizer().inner.get_vocab().values() if token < self.vocabulary)

@@ -7,11 +7,14 @@ from qexport.bundle.manifest import QUANTIZED, Quality
 from qexport.events import Advance
 from qexport.files.schema import Record
 from qexport.host.cache import Entry
+from qexport.host.isolation import keep_freed_memory
 from qexport.models.placement import placed
+from qexport.models.threads import threads_per_op
 from qexport.pipeline.checkpoint import Checkpoint
 from qexport.pipeline.quantization import open_quantized
-from qexport.pipeline.stages import Stages
+from qexport.pipeline.stages import Pending, Stages
 from qexport.pipeline.text import check_evaluation_text, unseen_text
+from qexport.plan.memory import report_bytes
 from qexport.plan.plan import Plan
 from qexport.quant_recipes.socs import find_soc
 from qexport.quantize.text import Corpus
@@ -27,28 +30,35 @@ class Measurement(Record):
     warnings: list[str]  # about the text
 
 
-def measure_quality(stages: Stages, plan: Plan, checkpoint: Checkpoint, quantized: Entry, corpus: Corpus) -> Quality:
+def measuring(
+    stages: Stages, plan: Plan, checkpoint: Checkpoint, quantized: Entry, corpus: Corpus
+) -> Pending[Measurement]:
     given = check_evaluation_text(plan, checkpoint)
     entry = stages.entry("quality", quantized.key, plan.eval_tokens, given or corpus.model_dump(exclude={"windows"}))
-    work = partial(_measure, plan, checkpoint, quantized, corpus, given)
-    result = stages.cached("Measure quality", entry, Measurement, work, device=plan.device)
-    stages.warnings += [warning for warning in result.warnings if warning not in stages.warnings]
-    return result.quality
+    work, size = (
+        partial(_measure, plan, checkpoint, quantized, corpus, given),
+        report_bytes(plan.architecture, plan.workload),
+    )
+    return stages.pending("Measure quality", entry, Measurement, work, device=plan.device, memory=size, fills_gaps=True)
 
 
+@threads_per_op(1)
 def _measure(
     plan: Plan, checkpoint: Checkpoint, quantized: Entry, corpus: Corpus, given: Unseen | None, advance: Advance
 ) -> Measurement:
-    tokenizer, model = checkpoint.tokenizer(), placed(checkpoint.float_model(), plan.device)
-    reference = FloatSession(model, plan.context, plan.device)
+    keep_freed_memory()
+    tokenizer = checkpoint.tokenizer()
+    reference = FloatSession(placed(checkpoint.float_model(), plan.device), plan.context, plan.device)
     simulation = Simulation(open_quantized(quantized), plan.device)
-    unseen = given or unseen_text(plan, corpus, model, tokenizer)
-    measured = quality.compare(reference, simulation.session(), unseen.passages, unseen.name, "sim", advance)
+    unseen = given or unseen_text(plan, corpus, tokenizer)
+    measured = quality.compare_simulation(reference, simulation, unseen.passages, unseen.name, advance)
     answered = quality.with_answers(measured, reference, simulation, tokenizer, unseen.prompts)
     checkpoint.check_unchanged()
     return Measurement(quality=answered, warnings=unseen.warnings)
 
 
-def judge_quality(stages: Stages, plan: Plan, quantized: Entry, measured: Quality) -> None:
+def judge_quality(stages: Stages, plan: Plan, quantized: Entry, measured: Measurement) -> Quality:
+    stages.warnings += [warning for warning in measured.warnings if warning not in stages.warnings]
     advise = partial(advice, read_header(quantized.folder / QUANTIZED), plan.recipe_details, find_soc(plan.soc))
-    stages.warnings += quality.judge(measured, plan.max_kl, advise)
+    stages.warnings += quality.judge(measured.quality, plan.max_kl, advise)
+    return measured.quality

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from qexport.bundle.manifest import PROGRAM, ChosenMix
+from qexport.bundle.manifest import ChosenMix
 from qexport.events import Advance, Notice
+from qexport.host.isolation import keep_freed_memory
 from qexport.pipeline.checkpoint import Checkpoint
-from qexport.pipeline.compilation import compile_model
-from qexport.pipeline.measurement import measure_quality
+from qexport.pipeline.compilation import Compiling
+from qexport.pipeline.measurement import measuring
 from qexport.pipeline.quantization import finished_quantization
 from qexport.pipeline.stages import Stages
 from qexport.plan.auto import with_mix
@@ -30,6 +31,7 @@ def find_sensitivities(stages: Stages, plan: Plan, checkpoint: Checkpoint, corpu
 
 
 def _measure(plan: Plan, checkpoint: Checkpoint, corpus: Corpus, advance: Advance) -> Sensitivities:
+    keep_freed_memory()
     recipe = plan.recipe_details
     decoder = checkpoint.checked_decoder(plan.context, partial(prepared_for_rounding, recipe=recipe))
     found = measure_sensitivities(decoder, corpus.windows, recipe, advance, plan.device)
@@ -47,8 +49,10 @@ def choose_mix(
     def file_bytes(mix: Mix) -> tuple[float, float]:
         trial = with_mix(plan, mix.recipe)
         quantized, _ = finished_quantization(stages, trial, checkpoint, corpus)
-        compiled, _ = compile_model(stages, trial, quantized, stop_tokens)
-        return trial.estimates.file_bytes, (compiled.folder / PROGRAM).stat().st_size
+        compiling = Compiling(stages, trial, quantized, stop_tokens)
+        stages.finish([compiling.file])
+        compiling.clean_up()
+        return trial.estimates.file_bytes, compiling.program.stat().st_size
 
     def kl(mix: Mix) -> tuple[float, float]:
         if not plan.verify:
@@ -56,7 +60,8 @@ def choose_mix(
             return mix.predicted_kl, 0.0
         trial = with_mix(plan, mix.recipe)
         quantized, _ = finished_quantization(stages, trial, checkpoint, corpus)
-        return mix.predicted_kl, measure_quality(stages, trial, checkpoint, quantized, corpus).kl
+        stages.finish([report := measuring(stages, trial, checkpoint, quantized, corpus)])
+        return mix.predicted_kl, report.result().quality.kl
 
     if plan.max_size is None:
         mix = _settle(stages, chooser.fastest_within, kl, plan.max_kl, KL_SHARE)

@@ -1,13 +1,16 @@
 """From the float model to integers and encodings, whatever the chip and the mode."""
 
+from collections import defaultdict
 from functools import partial
 
-from qexport.artifact.model import QuantizedModel
+from qexport.artifact.model import QuantizedModel, read_header
 from qexport.bundle.manifest import QUANTIZED, Tuning
 from qexport.events import Advance, Progress, Reporter
 from qexport.host import sdk
 from qexport.host.cache import Entry
+from qexport.host.isolation import keep_freed_memory
 from qexport.models.placement import placed
+from qexport.models.sections import layer_index
 from qexport.pipeline.checkpoint import Checkpoint
 from qexport.pipeline.stages import Stages
 from qexport.pipeline.text import unseen_text
@@ -36,6 +39,7 @@ def finished_quantization(
 
 
 def _quantize(plan: Plan, checkpoint: Checkpoint, corpus: Corpus, entry: Entry, advance: Advance) -> None:
+    keep_freed_memory()
     recipe = plan.recipe_details
     decoder = checkpoint.checked_decoder(plan.context, partial(prepared_for_rounding, recipe=recipe))
     quantize_model(decoder, corpus.windows, recipe, entry, advance, plan.device, checkpoint.check_unchanged)
@@ -46,11 +50,23 @@ def _tune(
 ) -> Tuning:
     assert plan.tune
     teacher = placed(checkpoint.float_model(), plan.device)
-    unseen = unseen_text(
-        plan.model_copy(update={"eval_tokens": HELD_OUT_TOKENS}), corpus, teacher, checkpoint.tokenizer()
-    )
+    unseen = unseen_text(plan.model_copy(update={"eval_tokens": HELD_OUT_TOKENS}), corpus, checkpoint.tokenizer())
     tuner = Tuner(QuantizedModel(rounded.folder / QUANTIZED), teacher, plan.device)
     return tuner.tune(corpus.windows, unseen.passages, plan.tune, tuned, reporter, checkpoint.check_unchanged)
+
+
+def widened_projections(plan: Plan, quantized: Entry) -> list[str]:
+    """A warning, if some have more bits than the recipe gives them."""
+    places = defaultdict(list)
+    for section, header in read_header(quantized.folder / QUANTIZED).sections.items():
+        if (layer := layer_index(section)) is not None:
+            for role, bits in ((name.split(".")[-1], bits) for name, bits in header.bits.items()):
+                wanted = plan.recipe_details.format_of(role, layer, plan.architecture.layers)
+                if (wanted.bits, wanted.block, bits) == (4, None, 8) and not role.startswith("rotate_"):
+                    places[role].append(str(layer))
+    names = "; ".join(f"{role} in layer {', '.join(layers)}" for role, layers in places.items())
+    reason = "their inputs span such a range that the HTP's sums would be too coarse with 4 bits per channel"
+    return [f"These projections have 8 bits, since {reason}: {names}."] if places else []
 
 
 def open_quantized(quantized: Entry) -> QuantizedModel:

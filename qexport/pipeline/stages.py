@@ -1,21 +1,38 @@
-"""Runs each stage in a fork of the worker, or takes its result from the cache."""
+"""Runs each stage in forks of the worker, or takes its result from the cache."""
 
+import collections
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from qexport.events import Listener, Progress, Reporter, stage
 from qexport.host.cache import RESULT, Entry, Model, digest
+from qexport.host.cores import cores
 from qexport.host.isolation import run_in_fork
+from qexport.host.memory import free_memory
+from qexport.host.tasks import Task, needed_for, run_tasks
 from qexport.host.versions import code_identity
 from qexport.pipeline.gpu import run_on_gpu
 
 Result = TypeVar("Result")
 
 
+@dataclass(eq=False, kw_only=True)
+class Pending(Task, Generic[Model]):
+    entry: Entry
+    model: type[Model]
+
+    def result(self) -> Model:
+        result = self.entry.read(RESULT, self.model)
+        assert result is not None, "only after `Stages.finish`"
+        return result
+
+
 class Stages:
-    def __init__(self, listener: Listener) -> None:
-        self.listener = listener
+    def __init__(self, listener: Listener, memory: int = 0) -> None:
+        """`memory` is what tasks may take side by side."""
+        self.listener, self.memory = listener, memory
         self.warnings: list[str] = []
         self.seconds: dict[str, float] = {}
         self.entries: list[Entry] = []
@@ -23,6 +40,13 @@ class Stages:
     def entry(self, kind: str, *inputs: Any) -> Entry:
         self.entries.append(Entry(kind, digest(code_identity(), inputs)))
         return self.entries[-1]
+
+    def run(self, name: str, work: Callable[[Reporter], Result], device: str = "cpu") -> Result:
+        began = time.monotonic()
+        with stage(self.listener, name) as advance:
+            result = run_in_fork(f'"{name}"', lambda: _on_device(work, advance, device))
+        self._took(name, began)
+        return result
 
     def cached(
         self,
@@ -33,18 +57,52 @@ class Stages:
         needs: str | None = None,
         device: str = "cpu",
     ) -> Model:
-        with entry.lock:
-            result = entry.read(RESULT, model) if needs is None or entry.has(needs) else None
-            if result is None:
-                result = self.run(name, work, device)
-                entry.write(RESULT, result)
-            else:
-                self.listener(Progress(name, finished=True, cached=True))
-            return result
+        pending = self.pending(name, entry, model, work, needs, device)
+        self.finish([pending])
+        return pending.result()
 
-    def run(self, name: str, work: Callable[[Reporter], Result], device: str = "cpu") -> Result:
-        began = time.monotonic()
-        with stage(self.listener, name) as advance:
-            result = run_in_fork(f'"{name}"', lambda: work(advance)) if device == "cpu" else run_on_gpu(work, advance)
+    def pending(
+        self,
+        name: str,
+        entry: Entry,
+        model: type[Model],
+        work: Callable[[Reporter], Model],
+        needs: str | None = None,
+        device: str = "cpu",
+        **scheduling: Any,
+    ) -> Pending[Model]:
+        """A part of a stage, for `finish`. Its result counts only together with the file that it `needs`."""
+
+        def is_cached() -> bool:
+            return entry.has(RESULT) and (needs is None or entry.has(needs))
+
+        def store() -> None:
+            with entry.lock:  # another export may be at it
+                if not is_cached():
+                    entry.write(RESULT, _on_device(work, Reporter(self.listener, name), device))
+
+        return Pending(stage=name, work=store, entry=entry, model=model, done=is_cached(), **scheduling)
+
+    def finish(self, goals: Sequence[Task]) -> None:
+        """Do what these need. Where not all fit at once, earlier ones go first."""
+        tasks, began = needed_for(goals), dict[str, float]()
+        totals = collections.Counter(task.stage for task in tasks)
+        for name in dict.fromkeys(goal.stage for goal in goals if goal.stage not in totals):
+            self.listener(Progress(name, finished=True, cached=True))
+        for task in run_tasks(tasks, cores(), min(self.memory, free_memory())):
+            name, done = task.stage, sum(other.done for other in tasks if other.stage == task.stage)
+            if name not in began:
+                began[name] = time.monotonic()
+                self.listener(Progress(name))
+            elif done == totals[name]:
+                self._took(name, began[name])
+                self.listener(Progress(name, finished=True))
+            elif task.done:
+                self.listener(Progress(name, done, totals[name]))
+
+    def _took(self, name: str, began: float) -> None:
         self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - began, 1)
-        return result
+
+
+def _on_device(work: Callable[[Reporter], Result], reporter: Reporter, device: str) -> Result:
+    return work(reporter) if device == "cpu" else run_on_gpu(work, reporter)

@@ -1,26 +1,22 @@
 """The text to calibrate on, and the text to measure quality on."""
 
 from functools import partial
-from typing import Any
 
-from qexport.bundle.manifest import Calibration
 from qexport.events import Advance, Notice
 from qexport.files.data import hub_data
 from qexport.host.cache import digest
 from qexport.host.isolation import run_in_fork
-from qexport.models.placement import placed
 from qexport.models.tokenizer import Tokenizer
 from qexport.pipeline.checkpoint import Checkpoint
 from qexport.pipeline.stages import Stages
 from qexport.plan.plan import Plan
-from qexport.quantize.sampling import sample_windows
+from qexport.quantize import packaged
 from qexport.quantize.sources import CALIBRATION, EVALUATION, DownloadError, load_data
 from qexport.quantize.tasks import task_text
 from qexport.quantize.text import HELD_OUT_TOKENS, Corpus, Origin, corpus_from_conversations, corpus_from_text
 from qexport.quantize.unseen import Unseen, unseen_data, unseen_windows
 
 DEFAULT_TASK = "wikitext"
-SAMPLED = "text that the model sampled itself"
 HELD_OUT = "a held-out part of {}"
 CHARACTERS_PER_TOKEN = 16  # more than any tokenizer packs into one
 
@@ -36,14 +32,8 @@ def calibration_text(stages: Stages, plan: Plan, checkpoint: Checkpoint) -> Corp
     except DownloadError as error:
         if plan.calib_task:
             raise DownloadError(f"{error} Check the network, or give a text file with --calib.") from error
-        stages.listener(Notice(f"WikiText could not be downloaded, so calibration uses {SAMPLED}."))
-        corpus = stages.cached(
-            "Sample calibration text",
-            stages.entry("sampled", key, plan.device),
-            Corpus,
-            partial(_sample_text, plan, checkpoint),
-            device=plan.device,
-        )
+        stages.listener(Notice(f"WikiText could not be downloaded, so calibration uses {packaged.NAME}."))
+        corpus = stages.run(stage, partial(_read_packaged_text, plan, checkpoint))
     if corpus.calibration.tokens < plan.calib_tokens:
         stages.warnings.append(
             f"The calibration text gave {corpus.calibration.tokens} of the {plan.calib_tokens} tokens wanted."
@@ -68,31 +58,16 @@ def _read_text(plan: Plan, checkpoint: Checkpoint, advance: Advance) -> Corpus:
     return corpus_from_conversations(data, origin, name, *sizes)
 
 
-def _sample_text(plan: Plan, checkpoint: Checkpoint, advance: Advance) -> Corpus:
-    tokenizer = checkpoint.tokenizer()
-    calibration = Calibration(
-        source="sampled",
-        name=SAMPLED,
-        tokens=plan.calib_tokens,
-        chat_turns=tokenizer.has_chat,
-        fallback_reason=f"{DEFAULT_TASK} could not be downloaded",
-    )
-    model = placed(checkpoint.float_model(), plan.device)
-    windows = sample_windows(model, tokenizer, plan.calib_tokens, plan.context, False, advance, plan.device)
-    checkpoint.check_unchanged()
-    return Corpus(calibration=calibration, windows=windows)
+def _read_packaged_text(plan: Plan, checkpoint: Checkpoint, advance: Advance) -> Corpus:
+    reason = f"{DEFAULT_TASK} could not be downloaded"
+    return packaged.packaged_corpus(checkpoint.tokenizer(), plan.calib_tokens, plan.context, reason)
 
 
-def unseen_text(plan: Plan, corpus: Corpus, model: Any, tokenizer: Tokenizer) -> Unseen:
+def unseen_text(plan: Plan, corpus: Corpus, tokenizer: Tokenizer) -> Unseen:
     """The part of the calibration text that calibration did not use."""
     if corpus.held_out_conversations:
         return _held_out_conversations(plan, corpus, tokenizer)
-    if corpus.calibration.source == "sampled":
-        windows = sample_windows(
-            model, tokenizer, plan.eval_tokens, plan.context, True, lambda done, total: None, plan.device
-        )
-    else:
-        windows = tokenizer.windows(corpus.held_out[: plan.eval_tokens], plan.context)
+    windows = tokenizer.windows(corpus.held_out[: plan.eval_tokens], plan.context)
     return unseen_windows(HELD_OUT.format(corpus.calibration.name), windows, tokenizer)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from qexport.plan.estimates import estimate
+from qexport.plan.host import estimate
 from qexport.plan.plan import Plan
 from qexport.plan.shards import with_shards
 from qexport.plan.speed import modelled_speed
@@ -32,7 +32,7 @@ def with_mix(plan: Plan, recipe: Recipe) -> Plan:
             "recipe_details": recipe,
             "kv_bits": recipe.kv_bits,
             "shards": target.shards,
-            "estimates": estimate(plan.architecture, recipe, target, plan.calib_tokens, plan.verify),
+            "estimates": estimate(plan.architecture, recipe, target, plan.workload),
             "speed": modelled_speed(plan.architecture, recipe, target),
         }
     )

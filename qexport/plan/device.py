@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from qexport import runner
 from qexport.checkpoints.architecture import Architecture
 from qexport.errors import InputError
-from qexport.plan.estimates import Estimates
+from qexport.plan.estimates import Sizes
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import Soc
 
@@ -17,7 +17,7 @@ LARGEST_KNOWN_BYTES = 4_500_000_000  # the largest file that ExecuTorch's own te
 
 
 def device_warnings(
-    target: runner.Target, soc: Soc, model: Architecture, recipe: Recipe, runtime: str | None, estimates: Estimates
+    target: runner.Target, soc: Soc, model: Architecture, recipe: Recipe, runtime: str | None, estimates: Sizes
 ) -> Iterator[str]:
     """Raises InputError for a plan that is certainly over one of the chip's limits."""
     if not model.tested:
@@ -51,7 +51,7 @@ def _who_does_not_share(target: runner.Target, soc: Soc) -> str:
     return "This recipe" if soc.shares_weights else soc.name
 
 
-def shard_demand(target: runner.Target, soc: Soc, estimates: Estimates) -> tuple[str, int, int]:
+def shard_demand(target: runner.Target, soc: Soc, estimates: Sizes) -> tuple[str, int, int]:
     """The tighter of the chip's two limits: what it is on, the bytes of all shards together, and the limit for one."""
     copies = 1 if target.weight_sharing else len(target.methods)
     buffers = estimates.device_memory_bytes - estimates.file_bytes
@@ -62,7 +62,7 @@ def shard_demand(target: runner.Target, soc: Soc, estimates: Estimates) -> tuple
     return max(demands, key=lambda demand: demand[1] / demand[2])
 
 
-def _memory_warnings(target: runner.Target, soc: Soc, layers: int, estimates: Estimates) -> Iterator[str]:
+def _memory_warnings(target: runner.Target, soc: Soc, layers: int, estimates: Sizes) -> Iterator[str]:
     """Shards are judged by their mean size, which the largest is never below."""
     what, total, limit = shard_demand(target, soc, estimates)
     each, enough = total / len(target.shards), math.ceil(total / (SAFE_SHARE * limit))

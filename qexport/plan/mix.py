@@ -14,10 +14,10 @@ from qexport.checkpoints.architecture import Architecture
 from qexport.files.schema import Record
 from qexport.plan.auto import FORMATS
 from qexport.plan.costs import work_of
-from qexport.plan.estimates import estimate, matrix_bytes
+from qexport.plan.estimates import matrix_bytes, sizes_of
 from qexport.plan.speed import speed_table
 from qexport.quant_recipes.recipe import EIGHT_BITS, HEAD, Override, Recipe, Role, WeightFormat
-from qexport.quant_recipes.socs import BLOCK_WEIGHTS_FROM, find_soc
+from qexport.quant_recipes.socs import find_soc
 from qexport.runner import Target
 
 GAP = 1e-3  # how far from the best mix the solver may stop
@@ -57,7 +57,7 @@ class MixChooser:
     def closest_within(self, file_bytes: float) -> Mix:
         """The mix with the lowest KL that fits, or else the smallest."""
         copies = 1 if self.target.weight_sharing else len(self.target.methods)
-        saving = (estimate(self.model, self.base, self.target, 0, False).file_bytes - file_bytes) / copies / 1e6
+        saving = (sizes_of(self.model, self.base, self.target).file_bytes - file_bytes) / copies / 1e6
         options = list(self._options(self.base, timed=False))
         picks = _solve([item.kl for item in options], [item.costs for item in options], -saving)
         return self._mix(self.base, options, picks)
@@ -101,7 +101,7 @@ class MixChooser:
                 kl[str(form)],
             )
             for form in formats_for(columns)
-            if not form.block or self.soc.htp >= BLOCK_WEIGHTS_FROM
+            if str(form) in kl and not self.base.model_copy(update={"weights": form}).obstacle(self.soc)
         }
 
     def _cache_kl(self, base: Recipe) -> float:

@@ -1,7 +1,5 @@
 """What a user can ask of an export: the flags of the command, the keywords of the API and the keys of a batch."""
 
-import re
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from qexport.errors import InputError
 from qexport.files.schema import AnyCase, Settings, problems
+from qexport.files.sizes import in_bytes
 from qexport.quant_recipes.recipe import is_auto
 from qexport.runner import RunnerLayout
 
@@ -22,18 +21,7 @@ Text = Annotated[
 ]
 Mode = Annotated[Literal["hybrid", "kv", "lookahead"], AnyCase]
 Device = Annotated[Literal["cpu", "cuda", "auto"], AnyCase]
-UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-
-
-def _in_bytes(value: Any) -> int:
-    """Stricter than pydantic's ByteSize, which takes `1,5GB` for one byte."""
-    found = re.fullmatch(r"(\d{0,15}\.?\d{1,15})\s*([a-z]*)", str(value).strip().lower())
-    if not found or found[2] not in UNITS:
-        raise ValueError("write a size such as 120MB, 1.5GB or 512MiB")
-    return int(Decimal(found[1]) * UNITS[found[2]])
-
-
-Size = Annotated[int, Field(gt=0), BeforeValidator(_in_bytes)]
+Size = Annotated[int, Field(gt=0), BeforeValidator(in_bytes)]
 
 
 class ExportOptions(Settings):

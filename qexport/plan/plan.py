@@ -10,6 +10,7 @@ from qexport.files.data import hub_data, read_data
 from qexport.host.cache import digest
 from qexport.host.versions import code_identity
 from qexport.plan.estimates import Estimates
+from qexport.plan.memory import Workload
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.recipe import Recipe
 
@@ -51,6 +52,11 @@ class Plan(runner.Target):
         """A readable name for the bundle's folder."""
         name = f"{Path(self.model).name}-{self.soc}-{self.recipe}-{self.kind}"
         return re.sub(r"[^\w.]+", "-", name).strip("-.")
+
+    @property
+    def workload(self) -> Workload:
+        sizes = self.context, self.calib_tokens, self.eval_tokens
+        return Workload(*sizes, self.verify, self.chooses_mix, self.tune, self.adapter is not None)
 
     def weights_identity(self) -> str:
         """Stands for the checkpoint and the adapter. It reads all files of local ones."""

@@ -1,21 +1,18 @@
 """From options to a plan. It reads no weights and imports no torch, so mistakes show at once."""
 
-import os
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from qexport import runner
 from qexport.checkpoints.architecture import Architecture
 from qexport.errors import InputError
 from qexport.files.paths import output_path
-from qexport.host.cache import cache_root
-from qexport.host.memory import free_memory
 from qexport.plan import auto
 from qexport.plan.budget import budget_warnings, check_budget, download_bytes, no_mix_fits
 from qexport.plan.device import device_warnings
-from qexport.plan.estimates import estimate
+from qexport.plan.estimates import sizes_of
+from qexport.plan.host import estimate
+from qexport.plan.memory import Workload
 from qexport.plan.methods import LOOKAHEAD, check_context, check_layout, choose_prefill, method_notes
 from qexport.plan.mistakes import Checks
 from qexport.plan.model import PlannedModel, plan_model
@@ -87,7 +84,10 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
     target = _target(options, settings, architecture, prefill)
     tokens = options.calib_tokens or _default_tokens(architecture, recipe, chooses_mix)
     tokens = -(-tokens // options.context) * options.context  # whole windows, so that late positions are reached
-    estimates = estimate(architecture, recipe, target, tokens, options.verify)
+    work = Workload(
+        options.context, tokens, options.eval_tokens, options.verify, chooses_mix, options.tune, bool(model.adapter)
+    )
+    estimates = estimate(architecture, recipe, target, work)
     download = download_bytes(architecture, estimates.file_bytes)
     if options.max_size is not None:
         check_budget(options.max_size, download, _sizes_by_recipe(options, settings, architecture, prefill))
@@ -143,7 +143,7 @@ def _target(options: ExportOptions, settings: _Settings, model: Architecture, pr
 
 def _download(options: ExportOptions, settings: _Settings, model: Architecture, prefill: int | None) -> int:
     target = _target(options, settings, model, prefill)
-    return download_bytes(model, estimate(model, settings.recipe, target, 0, False).file_bytes)
+    return download_bytes(model, sizes_of(model, settings.recipe, target).file_bytes)
 
 
 def _with_stand_in(
@@ -216,16 +216,3 @@ def _block_notes(model: Architecture, recipe: Recipe) -> Iterator[str]:
             used = wanted.fitted(columns)
             if (used.bits, used.block) != (wanted.bits, wanted.block):
                 yield f"The {columns} inputs of {name} do not suit {wanted}: it is {used}."
-
-
-def host_warnings(plan: Plan) -> list[str]:
-    """What this machine lacks, right now, for the plan."""
-    warnings = []
-    needed, free = plan.estimates.host_memory_bytes, free_memory()
-    if needed > free:
-        warnings.append(f"The export needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free.")
-    folders = (next(filter(os.path.exists, (path, *path.parents))) for path in (Path(plan.out), cache_root()))
-    needed, free = plan.estimates.disk_bytes, min(shutil.disk_usage(folder).free for folder in folders)
-    if needed > free:
-        warnings.append(f"The export needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free.")
-    return warnings

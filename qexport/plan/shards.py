@@ -4,33 +4,28 @@ import itertools
 from collections.abc import Iterator
 
 from qexport.checkpoints.architecture import Architecture
-from qexport.host.memory import total_memory
+from qexport.host.memory import allowed_memory
 from qexport.plan.device import SAFE_SHARE, shard_demand
-from qexport.plan.estimates import HOST_BASE_BYTES, compiling_bytes, estimate, section_bytes
+from qexport.plan.estimates import section_bytes, sizes_of
+from qexport.plan.memory import WORKER_BYTES, by_shard, compiler_bytes
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import find_soc
 from qexport.runner import Target
 
-HOST_SHARE = 0.8  # of the host's memory; the rest is for its other programs
-
 
 def with_shards(target: Target, model: Architecture, recipe: Recipe, count: int | None) -> Target:
     """In `count` shards, or else in the fewest that the chip can load and this host can compile."""
-    sizes, soc, estimates = (
-        section_bytes(model, recipe),
-        find_soc(target.soc),
-        estimate(model, recipe, target, 0, False),
-    )
+    sizes, soc, estimates = (section_bytes(model, recipe), find_soc(target.soc), sizes_of(model, recipe, target))
     candidates = (target.model_copy(update={"shards": split}) for split in balanced_splits(sizes))
     if count:
         return next(itertools.islice(candidates, count - 1, None))
-    _, demand, limit = shard_demand(target, soc, estimates)
+    (_, demand, limit), allowed = shard_demand(target, soc, estimates), allowed_memory()
 
     def crowding(candidate: Target) -> tuple[float, float]:
         """On the chip and on the host; 1 for whatever fits."""
-        largest = max(_shard_bytes(sizes, candidate.shards)) / sum(sizes)
-        needed = HOST_BASE_BYTES + compiling_bytes(model, candidate, estimates.file_bytes)
-        return max(1, largest * demand / (SAFE_SHARE * limit)), max(1, needed / (HOST_SHARE * total_memory()))
+        largest = max(by_shard(sizes, candidate.shards)) / sum(sizes)
+        needed = WORKER_BYTES + max(compiler_bytes(model, recipe, candidate, len(target.methods)))
+        return max(1, largest * demand / (SAFE_SHARE * limit)), max(1, needed / allowed)
 
     tried = []
     for candidate in candidates:
@@ -54,7 +49,3 @@ def balanced_splits(sizes: list[int]) -> Iterator[tuple[int, ...]]:
             )
             for stop in range(shards, depth + 1)
         }
-
-
-def _shard_bytes(sizes: list[int], split: tuple[int, ...]) -> list[int]:
-    return [sum(sizes[start:stop]) for start, stop in itertools.pairwise([0, *itertools.accumulate(split)])]

@@ -21,7 +21,7 @@ def spread(rows: Tensor) -> Tensor:
     Fixed random signs and then the Hartley transform, which unlike Hadamard's exists for every width.
     """
     signs = torch.randint(2, rows.shape[-1:], generator=torch.Generator().manual_seed(0)) * 2.0 - 1
-    spectra = (torch.fft.fft(part * signs, norm="ortho") for part in rows.split(4096))
+    spectra = (torch.fft.fft(part * signs, norm="ortho") for part in rows.split(256))
     return torch.cat([spectrum.real - spectrum.imag for spectrum in spectra])
 
 

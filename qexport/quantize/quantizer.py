@@ -1,8 +1,8 @@
 """Quantizes a model one section at a time. Each section is calibrated on the output of the quantized ones before it."""
 
 import copy
-import functools
 from collections.abc import Callable, Collection, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,36 +11,41 @@ from torch import Tensor, nn
 
 from qexport.artifact.encodings import Encoding, QuantizedWeight
 from qexport.artifact.graph import StoredGraph
-from qexport.artifact.model import R3_WEIGHT, QuantizedSection, join_sections, record_layer
-from qexport.artifact.prepared import OUTPUT, HostSection
+from qexport.artifact.host import HostSection
+from qexport.artifact.model import EXAMPLE_SHAPE, FEW_TOKENS, R3_WEIGHT, QuantizedSection, join_sections, record_layer
+from qexport.artifact.operands import exact_operands
+from qexport.artifact.prepared import OUTPUT
 from qexport.bundle.manifest import QUANTIZED
 from qexport.checkpoints.architecture import families, family_of
 from qexport.events import Advance
 from qexport.host.cache import Entry
 from qexport.models.layers import AttentionLayer, Gemma4Layer, Layer
 from qexport.models.leaves import Projection, hadamard
-from qexport.models.sections import Decoder, Embedding, layer_index, stored_name
+from qexport.models.sections import Decoder, layer_index, projections, stored_name, with_shared_tensors
 from qexport.models.sink import find_sink
-from qexport.models.slots import host_shape, run_section
-from qexport.models.wiring import POSITIONS, TOKENS, Wiring
-from qexport.quant_recipes.recipe import EIGHT_BITS, Recipe, WeightFormat
+from qexport.models.slots import head_call, run_section
+from qexport.models.threads import in_rounds, in_threads, threads_per_op
+from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, Wiring
+from qexport.quant_recipes.recipe import EIGHT_BITS, HEAD, Recipe, WeightFormat
 from qexport.quantize import folds
 from qexport.quantize.multipliers import make_multipliers_exact
 from qexport.quantize.ranges import Ranges
-from qexport.quantize.rounding import round_weight
-from qexport.quantize.statistics import Statistics
+from qexport.quantize.rounding import is_too_coarse, round_weight
+from qexport.quantize.statistics import Observation, Statistics
 
 # R3 costs two small convolutions a layer, so it is used where it shrinks the keys' range by this much.
 R3_GAIN = 1.5
 # Logits vary little from text to text, and the head is the dearest section to run.
 HEAD_WINDOWS = 4
+PIECE_ROWS = 2048  # of a matrix, that one thread rounds
 
+Window = dict[str, Tensor]
 Stream = dict[str, Tensor]  # the wires that later sections read, with one more axis in front for the windows
 
 
-def prepared_for_rounding(decoder: Decoder, name: str, recipe: Recipe) -> Any:
+def prepared_for_rounding(decoder: Decoder, name: str, tokens: slice | Tensor = slice(None), *, recipe: Recipe) -> Any:
     """A float section with the folds that need no calibration."""
-    section = decoder.section(name)
+    section = decoder.section(name, tokens)
     family = families().get(decoder.config.model_type)
     if recipe.rotate and family and not family.post_norms:
         folds.rotate_residual(section)
@@ -48,6 +53,7 @@ def prepared_for_rounding(decoder: Decoder, name: str, recipe: Recipe) -> Any:
 
 
 @torch.no_grad()
+@threads_per_op(1)
 def quantize_model(
     decoder: Decoder,
     windows: list[list[int]],
@@ -91,50 +97,84 @@ class SectionQuantizer:
         assert recipe.kv_bits, "the plan resolves it"
         self.decoder, self.recipe, self.kv_bits = decoder, recipe, recipe.kv_bits
         self.device = device
-        self.shape = host_shape(decoder.context)
         self.wiring = Wiring(decoder)
         self._by_position = {POSITIONS: torch.arange(decoder.context, dtype=torch.int32, device=device)[None]}
         for name in decoder.ropes:
             self._by_position |= self.run(name, decoder.section(name).to(device), {})
         self._graphs: dict[Hashable, tuple[HostSection, StoredGraph | None]] = {}
 
+    def float_section(self, name: str, tokens: slice | Tensor = slice(None)) -> Any:
+        return prepared_for_rounding(self.decoder, name, tokens, recipe=self.recipe).to(self.device)
+
     def quantize(self, name: str, stream: Stream) -> tuple[QuantizedSection, Stream]:
-        section = prepared_for_rounding(self.decoder, name, self.recipe).to(self.device)
-        if isinstance(section, Embedding):
-            result, outputs = self._embedding(name, section, stream[TOKENS])
-        elif name in self.decoder.ropes:
-            result, outputs = self._calibrate(name, section, {}, [{}])
+        windows = [dict(zip(stream, rows, strict=True)) for rows in zip(*stream.values(), strict=True)]
+        if name.startswith("embedding"):
+            result, outputs = self._embedding(name, stream[TOKENS])
+        elif name == "head":
+            result, outputs = self._head(name, windows)
         else:
-            windows = [dict(zip(stream, rows, strict=True)) for rows in zip(*stream.values(), strict=True)]
-            weights = self._round(name, section, self.observe(name, section, windows))
-            result, outputs = self._calibrate(
-                name, section, weights, windows if isinstance(section, Layer) else windows[:HEAD_WINDOWS]
-            )
+            result, outputs = self._whole(name, [{}] if name in self.decoder.ropes else windows)
         needed = self.wiring.read_after(name) - self._by_position.keys()
         return result, {wire: rows for wire, rows in (stream | outputs).items() if wire in needed}
 
-    def _embedding(self, name: str, section: Embedding, tokens: Tensor) -> tuple[QuantizedSection, Stream]:
-        table = round_weight(section.table, WeightFormat(bits=self.recipe.embedding_bits))
-        values = table.dequantize()
-        # Any token can occur, so the range is the whole table's.
-        encodings = {OUTPUT: Encoding.spanning(float(values.min()), float(values.max()))}
-        return QuantizedSection({"table": table}, {}, encodings), {
-            self.wiring.sections[name].outputs[0]: values[tokens]
-        }
+    def _embedding(self, name: str, tokens: Tensor) -> tuple[QuantizedSection, Stream]:
+        def round_piece(piece: slice) -> tuple[QuantizedWeight, Tensor]:
+            rounded = round_weight(self.float_section(name, piece).table, WeightFormat(bits=self.recipe.embedding_bits))
+            return rounded, torch.stack(rounded.dequantize().aminmax())
 
-    def observe(self, name: str, section: Any, windows: list[dict[str, Tensor]]) -> Statistics:
+        parts, bounds = zip(*in_threads(round_piece, self.decoder.vocabulary_pieces), strict=True)
+        table = QuantizedWeight.stacked(parts)
+        # Any token can occur, so the range is the whole table's.
+        encodings = {OUTPUT: Encoding.spanning(*map(float, torch.cat(bounds).aminmax()))}
+        (wire,) = self.wiring.sections[name].outputs
+        return QuantizedSection({"table": table}, {}, encodings), {wire: table.look_up(tokens)}
+
+    def _head(self, name: str, windows: list[Window]) -> tuple[QuantizedSection, Stream]:
+        small, sample = self.float_section(name, slice(FEW_TOKENS)), self._sample(name, windows)
+        statistics, form = self.observe(name, small, windows), self._format(name, HEAD, self.decoder.width)
+        feedback = statistics.feedback(HEAD, form.block) if statistics.with_hessians else None
+
+        def round_piece(piece: slice) -> tuple[QuantizedWeight, Tensor | None, Tensor]:
+            head = self.float_section(name, piece)
+            rounded = round_weight(head.lm_head.matrix, form, feedback)
+            return rounded, head.lm_head.bias, self.run(name, head, sample)[LOGITS]
+
+        parts, biases, logits = zip(*in_threads(round_piece, self.decoder.vocabulary_pieces), strict=True)
+        whole = {} if biases[0] is None else {"lm_head.bias": torch.cat(biases)}
+        result = self._with_constants(name, small, {HEAD: QuantizedWeight.stacked(parts)}, whole)
+        return result, self._calibrate(name, result, windows[:HEAD_WINDOWS], torch.cat(logits, -1))
+
+    def _whole(self, name: str, windows: list[Window]) -> tuple[QuantizedSection, Stream]:
+        section, weights = self.float_section(name), {}
+        if isinstance(section, Layer):
+            weights = self._round(name, section, self.observe(name, section, windows))
+        exact = self.run(name, section, self._sample(name, windows))[self.wiring.sections[name].outputs[0]]
+        result = self._with_constants(name, section, weights, {})
+        del section  # before the rounded weights take as much memory
+        return result, self._calibrate(name, result, windows, exact)
+
+    def observe(self, name: str, section: Any, windows: list[Window]) -> Statistics:
         """What a float section sees. It also gets the folds that depend on that."""
         statistics = Statistics(with_hessians=self.recipe.rounding == "gptq")
-        with statistics.watching(section):
-            for window in windows:
-                if isinstance(section, Layer):
-                    statistics.start_window(self.decoder.context)
-                    self.run(name, section, window, ())
-                else:  # the Hessian needs only the head's input
-                    statistics.add_input("lm_head", section.norm(window[self.wiring.sections[name].inputs[0]]))
+        for some in in_rounds(windows):
+            statistics.add(in_threads(partial(self._observe_window, name, section), some))
         if isinstance(section, AttentionLayer):
             self._fit_to_cache(name, section, statistics)
         return statistics
+
+    def _observe_window(self, name: str, section: Any, window: Window) -> Observation:
+        if not isinstance(section, Layer):  # the Hessian needs only the head's input
+            seen = Observation(0)
+            seen.add_input(HEAD, section.norm(window[self.wiring.sections[name].inputs[0]]))
+            return seen
+        seen, own = Observation(self.decoder.context), with_shared_tensors(section)
+        if self.decoder.config.model_type in families() and not isinstance(own, Gemma4Layer):
+            last, width = projections(own)["down_proj"], self.decoder.width
+            # Nothing that is observed reads its result.
+            last.forward = lambda states: states.new_zeros(*states.shape[:-1], width)  # type: ignore[method-assign]
+        seen.watch(own)
+        self.run(name, own, window, ())
+        return seen
 
     def _fit_to_cache(self, name: str, section: AttentionLayer, statistics: Statistics) -> None:
         if isinstance(section, Gemma4Layer):  # its norms leave nothing to even out, and other layers may read its keys
@@ -159,62 +199,70 @@ class SectionQuantizer:
         section.use_r3(bool(pays) if self.recipe.r3 is None else self.recipe.r3)
         section.to(self.device)
 
+    def _format(self, name: str, role: str, columns: int) -> WeightFormat:
+        if role.startswith("rotate_"):  # Hadamard's entries are exact at 8 bits
+            return EIGHT_BITS
+        return self.recipe.format_of(role, layer_index(name) or 0, self.decoder.depth).fitted(columns)
+
     def _round(self, name: str, section: nn.Module, statistics: Statistics) -> dict[str, QuantizedWeight]:
-        feedback = functools.lru_cache(1)(statistics.feedback)
-        weights = {}
+        matrices = {}
         for path, module in section.named_modules():
-            if not isinstance(module, Projection):
-                continue
-            role = path.split(".")[-1]
-            form = self.recipe.format_of(role, layer_index(name) or 0, self.decoder.depth)
-            # Hadamard's entries are exact at 8 bits.
-            form = EIGHT_BITS if role.startswith("rotate_") else form.fitted(module.matrix.shape[1])
-            reader = statistics.reads_like.get(role)
-            weights[stored_name(path)] = round_weight(
-                module.matrix, form, feedback(reader, form.block) if reader else None
-            )
-        return weights
+            if isinstance(module, Projection):
+                role = path.split(".")[-1]
+                form = self._format(name, role, module.matrix.shape[1])
+                if role in statistics.reads_like and is_too_coarse(form, statistics.loudness(role)):
+                    form = EIGHT_BITS
+                reader = statistics.reads_like.get(role) if statistics.with_hessians else None
+                matrices[stored_name(path)] = module.matrix, form, reader
+        # The widest first: they take longest.
+        widest = sorted(matrices.items(), key=lambda item: -item[1][0].shape[1])
+        inputs = list(dict.fromkeys((reader, form.block) for _, (_, form, reader) in widest if reader))
+        feedback = dict(zip(inputs, in_threads(lambda key: statistics.feedback(*key), inputs), strict=True))
+        statistics.hessians.clear()
 
-    def _calibrate(
-        self, name: str, section: nn.Module, weights: dict[str, QuantizedWeight], windows: list[dict[str, Tensor]]
-    ) -> tuple[QuantizedSection, Stream]:
-        """Observe ranges with the rounded weights in place. Also returns the outputs that later sections read."""
-        graph, stored = self._graph(name, section, R3_WEIGHT in weights)
-        own = {stored_name(key): value for key, value in (*section.named_parameters(), *section.named_buffers())}
+        def round_piece(item: tuple[str, Tensor]) -> QuantizedWeight:
+            _, form, reader = matrices[item[0]]
+            return round_weight(item[1], form, feedback[reader, form.block] if reader else None)
+
+        pieces = [(key, rows) for key, (matrix, *_) in widest for rows in matrix.split(PIECE_ROWS)]
+        rounded = list(zip(pieces, in_threads(round_piece, pieces), strict=True))
+        return {key: QuantizedWeight.stacked([part for (of, _), part in rounded if of == key]) for key in matrices}
+
+    def _with_constants(
+        self, name: str, section: nn.Module, weights: dict[str, QuantizedWeight], given: dict[str, Tensor]
+    ) -> QuantizedSection:
+        key = self.decoder.kinds[name], R3_WEIGHT in weights
+        if key not in self._graphs:
+            module = section if self.device == "cpu" else copy.deepcopy(section).cpu()
+            stored = record_layer(self.wiring, name, module) if isinstance(module, Layer) else None
+            examples = self.wiring.example_inputs(name, *EXAMPLE_SHAPE)
+            self._graphs[key] = HostSection(stored.module() if stored else module, examples, self.kv_bits), stored
+        graph, stored = self._graphs[key]
+        own = {
+            stored_name(key): value for key, value in (*section.named_parameters(), *section.named_buffers())
+        } | given
         constants = {key: own[key].data if key in own else graph.read(key) for key in graph.constants}
-        result = QuantizedSection(weights, constants, graph=stored)
-        graph.load(result.floats(self.device))
+        return QuantizedSection(weights, constants, graph=stored)
 
-        ranges, wires = Ranges(name, graph.origins), self.wiring.sections[name]
-        kept: dict[str, list[Tensor]] = {wire: [] for wire in self.wiring.read_after(name).intersection(wires.outputs)}
-        for window in windows:
-            outputs = self.run(name, lambda *inputs: graph.run(inputs, ranges.observe), window, kept)
-            for wire, rows in kept.items():
-                rows.append(outputs[wire])
+    def _sample(self, name: str, windows: list[Window]) -> Window:
+        """One call's worth is enough to rank the sections. The first input sets the length."""
+        sample, first = self._by_position | windows[0], self.wiring.sections[name].inputs[0]
+        return sample | {first: sample[first][:, : head_call(self.decoder.vocabulary)]}
+
+    def _calibrate(self, name: str, result: QuantizedSection, windows: list[Window], exact: Tensor) -> Stream:
+        """Observe ranges with the rounded weights in place. Returns the outputs that later sections read."""
+        graph, _ = self._graphs[self.decoder.kinds[name], R3_WEIGHT in result.weights]
+        operands, ranges = exact_operands(result, self.device), Ranges(name, graph.origins)
+        wires, sample = self.wiring.sections[name], self._sample(name, windows)
+        kept = self.wiring.read_after(name).intersection(wires.outputs)
+        run = partial(self.run, name, lambda *inputs: graph.run(inputs, operands, ranges.observe), wanted=kept)
+        outputs = in_threads(run, windows)
         result.encodings, result.mask_depth = ranges.encodings(self.kv_bits), ranges.mask_depth()
         make_multipliers_exact(result, graph.products)
 
-        # The first input sets the length, and one call's worth is enough to rank the sections.
-        sample = self._by_position | windows[0]
-        sample[wires.inputs[0]] = sample[wires.inputs[0]][:, : self.shape[0]]
-        exact, rounded = (
-            self.run(name, call, sample)[wires.outputs[0]]
-            for call in (section, lambda *inputs: graph.simulate(inputs, result.encodings))
-        )
-        result.loss = float(((rounded - exact).norm(dim=-1) / exact.norm(dim=-1)).nanmean())
-        return result, {wire: torch.stack(rows) for wire, rows in kept.items()}
+        rounded = self.run(name, lambda *inputs: graph.simulate(inputs, operands, result.encodings), sample)
+        result.loss = float((rounded[wires.outputs[0]].sub_(exact).norm(dim=-1) / exact.norm(dim=-1)).nanmean())
+        return {wire: torch.stack([window[wire] for window in outputs]) for wire in kept}
 
-    def _graph(self, name: str, section: nn.Module, r3: bool) -> tuple[HostSection, StoredGraph | None]:
-        key = self.decoder.kinds[name], r3
-        if key not in self._graphs:
-            tokens, columns = self.shape
-            examples = self.wiring.example_inputs(name, tokens, columns - tokens)
-            module = copy.deepcopy(section).cpu()
-            stored = record_layer(self.wiring, name, module) if isinstance(module, Layer) else None
-            self._graphs[key] = HostSection(stored.module() if stored else module, examples, self.kv_bits), stored
-        return self._graphs[key]
-
-    def run(
-        self, name: str, call: Callable[..., Any], window: dict[str, Tensor], wanted: Collection[str] | None = None
-    ) -> dict[str, Tensor]:
-        return run_section(call, self.wiring, name, self._by_position | window, self.shape, wanted)
+    def run(self, name: str, call: Callable[..., Any], window: Window, wanted: Collection[str] | None = None) -> Window:
+        return run_section(call, self.wiring, name, self._by_position | window, wanted)

@@ -17,6 +17,8 @@ from qexport.quant_recipes.recipe import WeightFormat
 DAMPING = 0.01  # of the Hessian's mean diagonal
 PANEL = 128  # columns between two matrix-sized updates
 ROWS = 1024  # rows searched at once, so that they stay in the CPU's cache
+# At this range of the inputs, in lengths of a usual token's, dropped bits cost as much as 4 bits per channel do.
+LOUDEST_INPUT = 50
 STEP_CHANGES = (1, 0, -1, -2, -3, -4)  # tried on the smallest step that clips nothing
 
 
@@ -47,6 +49,11 @@ class Feedback:
         """For each row of `inputs`, its share of the squared error that rounding leaves on the calibration text."""
         unexplained = torch.linalg.solve_triangular(self.carry, inputs[:, self.order], upper=False, left=False)
         return unexplained.square_().sum(1) / self.importance.sum()
+
+
+def is_too_coarse(form: WeightFormat, loudness: float) -> bool:
+    """The low bits that the HTP drops from a sum are worth more, the larger a weight's step and the inputs' range."""
+    return form.bits == 4 and not form.block and loudness > LOUDEST_INPUT
 
 
 def round_weight(matrix: Tensor, form: WeightFormat, feedback: Feedback | None = None) -> QuantizedWeight:

@@ -7,8 +7,6 @@ itself draws. Rows are rounded independently, so each row's error is weighted by
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,13 +15,14 @@ from torch import Tensor, nn
 from qexport.events import Advance
 from qexport.models.layers import AttentionLayer
 from qexport.models.leaves import Projection
-from qexport.models.sections import Decoder, layer_index, projections
-from qexport.models.slots import HOST_CALL
+from qexport.models.sections import Decoder, layer_index, projections, with_shared_tensors
+from qexport.models.slots import head_call
+from qexport.models.threads import in_threads, threads_per_op
 from qexport.models.wiring import KEYS, TOKENS, VALUES
 from qexport.plan.mix import Sensitivities, formats_for
-from qexport.quant_recipes.recipe import Recipe
-from qexport.quantize.quantizer import SectionQuantizer, prepared_for_rounding
-from qexport.quantize.rounding import ROWS, Feedback, round_to_nearest
+from qexport.quant_recipes.recipe import HEAD, Recipe
+from qexport.quantize.quantizer import SectionQuantizer
+from qexport.quantize.rounding import ROWS, Feedback, is_too_coarse, round_to_nearest
 from qexport.quantize.statistics import Statistics
 from qexport.quantize.text import short_windows
 
@@ -34,6 +33,7 @@ Wires = dict[str, Tensor]
 
 
 @torch.no_grad()
+@threads_per_op(1)
 def measure_sensitivities(
     decoder: Decoder, windows: list[list[int]], recipe: Recipe, advance: Advance, device: str = "cpu"
 ) -> Sensitivities:
@@ -48,34 +48,75 @@ def measure_sensitivities(
     streams = [{TOKENS: torch.tensor([piece])} for piece in pieces[: MOST_TOKENS // length]]
     for step, name in enumerate(body):
         advance(step, steps)
-        section = prepared_for_rounding(decoder, name, recipe).to(device)
-        for stream in streams:
-            outputs = quantizer.run(name, section, _inputs(quantizer, name, stream), quantizer.wiring.read_after(name))
-            stream |= {wire: rows.cpu() for wire, rows in outputs.items()}
+        in_threads(functools.partial(_forward, quantizer, name, quantizer.float_section(name)), streams)
 
     apart = math.ceil(len(streams) / 3)
     gradients: list[Wires] = [{} for _ in range(apart)]
     sections, cache, tokens = [], 0.0, apart * length
-    generator = torch.Generator().manual_seed(0)
     for step, name in enumerate(backward):
         advance(len(body) + 3 * step, steps)
-        section = prepared_for_rounding(decoder, name, recipe).to(device)
+        section = quantizer.float_section(name)
         inputs = [_inputs(quantizer, name, stream) for stream in streams]
-        meter = _Meter(section, quantizer.observe(name, section, inputs[:-apart] or inputs))
-        with meter.watching(), torch.enable_grad():
-            for given, known in zip(inputs[-apart:], gradients, strict=True):
-                leaves = {wire: rows.detach().requires_grad_() for wire, rows in given.items()}
-                if name == head:
-                    _draw_tokens(section, next(iter(leaves.values())), generator)
-                else:
-                    outputs = quantizer.run(name, section, leaves, known)
-                    torch.autograd.backward(list(outputs.values()), [known.pop(wire) for wire in outputs])
-                known |= {
-                    wire: leaf.grad + known.get(wire, 0) for wire, leaf in leaves.items() if leaf.grad is not None
-                }
-        sections.append(meter.costs(tokens))
-        cache += meter.cache_cost(tokens)
+        statistics = quantizer.observe(name, section, inputs[:-apart] or inputs)
+        readers = list(dict.fromkeys(statistics.reads_like.values()))
+        by_reader = dict(zip(readers, in_threads(statistics.feedback, readers), strict=True))
+        feedback = {role: by_reader[reader] for role, reader in statistics.reads_like.items()}
+        run = functools.partial(_backward, quantizer, name, section, feedback)
+        meters = in_threads(run, zip(range(apart), inputs[-apart:], gradients, strict=True))
+        squares = {key: sum(meter.squares[key] for meter in meters) / 2 / tokens for key in meters[0].squares}
+        costs = functools.partial(_costs, projections(section), statistics, feedback, squares)
+        sections.append(dict(zip(feedback, in_threads(costs, feedback), strict=True)))
+        for store in meters[
+            0
+        ].peaks:  # an error that is uniform over one step has a twelfth of its square for a variance
+            cache += (max(meter.peaks[store] for meter in meters) / 127) ** 2 / 12 * float(squares[store])
     return Sensitivities(sections=sections[::-1], cache=cache)
+
+
+def _forward(quantizer: SectionQuantizer, name: str, section: nn.Module, stream: Wires) -> None:
+    inputs, wanted = _inputs(quantizer, name, stream), quantizer.wiring.read_after(name)
+    stream |= {
+        wire: rows.cpu() for wire, rows in quantizer.run(name, with_shared_tensors(section), inputs, wanted).items()
+    }
+
+
+@torch.enable_grad()
+def _backward(
+    quantizer: SectionQuantizer,
+    name: str,
+    original: nn.Module,
+    feedback: dict[str, Feedback],
+    window: tuple[int, Wires, Wires],
+) -> "_Meter":
+    """Takes the gradients of a window's outputs from those that are known, and adds those of its inputs."""
+    (seed, given, known), section = window, with_shared_tensors(original)
+    meter, leaves = _Meter(section, feedback), {wire: rows.detach().requires_grad_() for wire, rows in given.items()}
+    if name == "head":
+        step = head_call(quantizer.decoder.vocabulary)
+        _draw_tokens(section, next(iter(leaves.values())), step, torch.Generator().manual_seed(seed))
+    else:
+        outputs = quantizer.run(name, section, leaves, known)
+        torch.autograd.backward(list(outputs.values()), [known.pop(wire) for wire in outputs])
+    known |= {wire: leaf.grad + known.get(wire, 0) for wire, leaf in leaves.items() if leaf.grad is not None}
+    return meter
+
+
+def _costs(
+    parts: dict[str, Projection],
+    statistics: Statistics,
+    feedback: dict[str, Feedback],
+    squares: dict[str, Any],
+    role: str,
+) -> dict[str, float]:
+    matrix, importance, costs = parts[role].matrix, feedback[role].importance, {}
+    for form in formats_for(matrix.shape[1]):
+        if role == HEAD or not is_too_coarse(form, statistics.loudness(role)):
+            errors = [
+                round_to_nearest(rows, form, importance).dequantize().sub_(rows).square_() @ importance
+                for rows in matrix.split(ROWS)
+            ]
+            costs[str(form)] = float((torch.cat(errors) * squares[role]).sum())
+    return costs
 
 
 def _inputs(quantizer: SectionQuantizer, name: str, stream: Wires) -> Wires:
@@ -83,10 +124,10 @@ def _inputs(quantizer: SectionQuantizer, name: str, stream: Wires) -> Wires:
     return {wire: stream[wire].to(quantizer.device) for wire in wires if wire in stream}
 
 
-def _draw_tokens(head: nn.Module, hidden: Tensor, generator: torch.Generator) -> None:
+def _draw_tokens(head: nn.Module, hidden: Tensor, step: int, generator: torch.Generator) -> None:
     """Start the gradients, with a few rows of logits at a time."""
-    for start in range(0, hidden.shape[1], HOST_CALL):
-        logits = head(hidden[:, start : start + HOST_CALL])[0][0]
+    for start in range(0, hidden.shape[1], step):
+        logits = head(hidden[:, start : start + step])[0][0]
         chance = torch.rand(len(logits), 1, generator=generator).to(logits.device)
         drawn = (logits.detach().softmax(-1).cumsum(-1)[:, :-1] < chance).sum(-1)
         nn.functional.cross_entropy(logits, drawn, reduction="sum").backward()
@@ -95,28 +136,20 @@ def _draw_tokens(head: nn.Module, hidden: Tensor, generator: torch.Generator) ->
 class _Meter:
     """Sums the squared gradients at the outputs of one section's projections, and at its keys and values."""
 
-    def __init__(self, section: nn.Module, statistics: Statistics) -> None:
-        self.section = section
-        feedback = functools.cache(statistics.feedback)
-        self.parts: dict[str, tuple[Projection, Feedback]] = {
-            name: (projection, feedback(statistics.reads_like[name]))
-            for name, projection in projections(section).items()
-            if name in statistics.reads_like
-        }
+    def __init__(self, section: nn.Module, feedback: dict[str, Feedback]) -> None:
+        """The hooks stay, so the section is a copy."""
         self.squares: dict[str, Any] = defaultdict(float)
         self.peaks: dict[str, float] = defaultdict(float)
+        for name, projection in projections(section).items():
+            if name in feedback:
+                projection.register_forward_hook(functools.partial(self._output, name, feedback[name]))
+        if isinstance(section, AttentionLayer):
+            section.register_forward_hook(self._cache)
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for name, (projection, _) in self.parts.items():
-                hooks.enter_context(projection.register_forward_hook(functools.partial(self._output, name)))
-            if isinstance(self.section, AttentionLayer):
-                hooks.enter_context(self.section.register_forward_hook(self._cache))
-            yield
-
-    def _output(self, name: str, module: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
-        reach = self.parts[name][1].reach(arguments[0].detach().flatten(0, -2))
+    def _output(
+        self, name: str, feedback: Feedback, module: nn.Module, arguments: tuple[Tensor], output: Tensor
+    ) -> None:
+        reach = feedback.reach(arguments[0].detach().flatten(0, -2))
         output.register_hook(lambda gradient: self._add(name, reach @ gradient.flatten(0, -2).square()))
 
     def _cache(self, module: nn.Module, arguments: Any, outputs: tuple[Tensor, ...]) -> None:
@@ -126,19 +159,3 @@ class _Meter:
 
     def _add(self, name: str, squares: Tensor) -> None:
         self.squares[name] += squares
-
-    def costs(self, tokens: int) -> dict[str, dict[str, float]]:
-        costs: dict[str, dict[str, float]] = defaultdict(dict)
-        for name, (projection, feedback) in self.parts.items():
-            for form in formats_for(projection.matrix.shape[1]):
-                errors = [
-                    round_to_nearest(rows, form, feedback.importance).dequantize().sub_(rows).square_()
-                    @ feedback.importance
-                    for rows in projection.matrix.split(ROWS)
-                ]
-                costs[name][str(form)] = float((torch.cat(errors) * self.squares[name]).sum()) / 2 / tokens
-        return costs
-
-    def cache_cost(self, tokens: int) -> float:
-        """An error that is uniform over one step has a twelfth of its square for a variance."""
-        return sum((peak / 127) ** 2 / 12 * float(self.squares[name]) for name, peak in self.peaks.items()) / 2 / tokens

@@ -1,15 +1,16 @@
 """What a float section sees on the calibration text."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qexport.models.layers import AttentionLayer
+from qexport.models.products import add_product
 from qexport.models.sections import projections
+from qexport.models.threads import in_threads
 from qexport.quantize.rounding import Feedback
 
 # A few tokens, above all the first, have activations hundreds of times the usual size. They count as
@@ -18,66 +19,106 @@ LOUDEST_TOKEN = 4.0
 # Every later token attends to the first, so an error in its key or value reaches them all. It counts as this
 # share of its window: for the projections that make them, and for the others.
 FIRST_TOKEN_IN_ATTENTION, FIRST_TOKEN = 1 / 4, 1 / 64
+PANEL = 256  # rows of a Hessian that one thread adds to
 
 
-class Statistics:
-    def __init__(self, with_hessians: bool) -> None:
-        self.with_hessians = with_hessians
-        self.hessians: dict[str, Tensor] = {}  # by the first projection that reads an input
+class Observation:
+    """Of one window."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+        self.rows: dict[str, list[Tensor]] = defaultdict(list)  # weighted, by the first projection that reads them
         self.reads_like: dict[str, str] = {}  # projection -> that first projection
+        self.bounds: dict[str, list[Tensor]] = defaultdict(list)
+        self.usual_sizes: dict[str, Tensor] = {}
         self.peaks: dict[str, Tensor] = {}  # "queries", "keys", "values" -> [heads, D]
         self.first_keys = torch.empty(0)
         self._last_input: tuple[Tensor, str] | None = None
-        self._window, self._started = 0, set[str]()
 
-    def start_window(self, tokens: int) -> None:
-        self._window, self._started = tokens, set()
-
-    @contextmanager
-    def watching(self, section: nn.Module) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for name, projection in projections(section).items():
-                hooks.enter_context(projection.register_forward_pre_hook(functools.partial(self._input, name)))
-            if isinstance(section, AttentionLayer):
-                hooks.enter_context(section.layer.self_attn.rotate_queries.register_forward_hook(self._queries))
-                hooks.enter_context(section.register_forward_hook(self._cache))
-            yield
+    def watch(self, section: nn.Module) -> None:
+        """The hooks stay, so the section is a copy."""
+        for name, projection in projections(section).items():
+            projection.register_forward_pre_hook(functools.partial(self._input, name))
+        if isinstance(section, AttentionLayer):
+            section.layer.self_attn.rotate_queries.register_forward_hook(self._queries)
+            section.register_forward_hook(self._cache)
 
     def _input(self, name: str, module: nn.Module, arguments: tuple[Tensor]) -> None:
         self.add_input(name, *arguments)
 
     def add_input(self, name: str, states: Tensor) -> None:
-        if not self.with_hessians:
-            return
         if self._last_input is None or self._last_input[0] is not states:
             self._last_input = states, name
             rows = states.flatten(0, -2)
             sizes = rows.norm(dim=1, keepdim=True)
-            rows = rows * (LOUDEST_TOKEN * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
-            if name not in self._started:
-                self._started.add(name)
+            self.bounds[name] += rows.aminmax()
+            self.usual_sizes[name] = sizes.median()
+            rows = rows * (LOUDEST_TOKEN * self.usual_sizes[name] / sizes).nan_to_num(1.0).clamp(max=1.0)
+            if not self.rows[name]:
                 share = FIRST_TOKEN_IN_ATTENTION if name in ("q_proj", "k_proj", "v_proj") else FIRST_TOKEN
-                rows[0] *= max(1.0, share * self._window) ** 0.5
-            if name not in self.hessians:
-                self.hessians[name] = torch.zeros(rows.shape[1], rows.shape[1], device=rows.device)
-            self.hessians[name].addmm_(rows.T, rows)
+                rows[0] *= max(1.0, share * self.tokens) ** 0.5
+            self.rows[name].append(rows)
         self.reads_like[name] = self._last_input[1]
 
-    def feedback(self, reader: str, block: int | None = None) -> Feedback:
-        return Feedback.from_hessian(self.hessians[reader], block)
-
     def _queries(self, module: nn.Module, arguments: Any, queries: Tensor) -> None:
-        self._peak("queries", queries)
+        _raise_peak(self.peaks, "queries", queries[0].abs().amax(1))
 
     def _cache(self, module: nn.Module, arguments: Any, outputs: tuple[Tensor, ...]) -> None:
         if len(outputs) == 1:  # the layer attends to an earlier one's
             return
         keys, values = outputs[1].transpose(2, 3), outputs[2]
-        self._peak("keys", keys)
-        self._peak("values", values)
+        _raise_peak(self.peaks, "keys", keys[0].abs().amax(1))
+        _raise_peak(self.peaks, "values", values[0].abs().amax(1))
         if not self.first_keys.numel():
             self.first_keys = keys[0]
 
-    def _peak(self, name: str, states: Tensor) -> None:
-        peaks = states[0].abs().amax(1)
-        self.peaks[name] = torch.maximum(self.peaks.get(name, peaks), peaks)
+
+def _raise_peak(peaks: dict[str, Tensor], name: str, seen: Tensor) -> None:
+    peaks[name] = torch.maximum(peaks.get(name, seen), seen)
+
+
+class Statistics:
+    """Of all windows."""
+
+    def __init__(self, with_hessians: bool) -> None:
+        self.with_hessians = with_hessians
+        self.hessians: dict[str, Tensor] = {}  # they are symmetric, so only the lower triangle is kept up
+        self.reads_like: dict[str, str] = {}
+        self.peaks: dict[str, Tensor] = {}
+        self.first_keys = torch.empty(0)
+        self._bounds: dict[str, list[Tensor]] = defaultdict(list)
+        self._usual_sizes: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, windows: list[Observation]) -> None:
+        for seen in windows:
+            self.reads_like |= seen.reads_like
+            self.first_keys = self.first_keys if self.first_keys.numel() else seen.first_keys
+            for name, peaks in seen.peaks.items():
+                _raise_peak(self.peaks, name, peaks)
+            for name, bounds in seen.bounds.items():
+                self._bounds[name] += bounds
+                self._usual_sizes[name].append(seen.usual_sizes[name])
+        if not self.with_hessians:
+            return
+        panels = []
+        for name, (rows, *_) in windows[0].rows.items():
+            if name not in self.hessians:
+                self.hessians[name] = rows.new_zeros(rows.shape[1], rows.shape[1])
+            panels += [(start, name) for start in range(0, rows.shape[1], PANEL)]
+        in_threads(functools.partial(self._add_panel, windows), sorted(panels, reverse=True))
+
+    def _add_panel(self, windows: list[Observation], panel: tuple[int, str]) -> None:
+        (start, name), stop = panel, panel[0] + PANEL
+        for seen in windows:
+            for rows in seen.rows[name]:
+                add_product(self.hessians[name][start:stop, :stop], rows[:, start:stop], rows[:, :stop])
+
+    def feedback(self, reader: str, block: int | None = None) -> Feedback:
+        lower = self.hessians[reader].tril()
+        return Feedback.from_hessian(lower.add_(lower.tril(-1).T), block)
+
+    def loudness(self, projection: str) -> float:
+        """The range of its inputs, in lengths of a usual token's."""
+        reader = self.reads_like[projection]
+        low, high = torch.stack(self._bounds[reader]).aminmax()
+        return float((high - low) / torch.stack(self._usual_sizes[reader]).median())

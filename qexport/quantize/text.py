@@ -10,12 +10,17 @@ from qexport.files.conversations import Conversation
 from qexport.files.schema import Record
 from qexport.models.chat import render, template_warnings
 from qexport.models.tokenizer import Tokenizer
-from qexport.quantize.sampling import seeds
 
 HELD_OUT_TOKENS = 16_384
 HELD_OUT_SHARE = 8  # of a short text, one part in this many is held out
 TURN_TOKENS = 128
 GRADIENT_WINDOW = 1024
+INSTRUCTIONS = (
+    "Continue this text:",
+    "What comes next?",
+    "Read the passage below and go on from there.",
+    "Can you tell me more about this?",
+)
 
 Origin = Literal["file", "dataset", "task"]
 
@@ -85,7 +90,7 @@ def _as_chat(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
     """A conversation in which the user quotes a passage and the assistant gives the next, longer one."""
     step = max(4, min(TURN_TOKENS, len(tokens) // 4))
     turns = []
-    for start, instruction in zip(range(0, len(tokens), step), itertools.cycle(seeds("instructions"))):
+    for start, instruction in zip(range(0, len(tokens), step), itertools.cycle(INSTRUCTIONS)):
         quote, answer = tokens[start : start + step // 4], tokens[start + step // 4 : start + step]
         turns += [f"{instruction}\n\n{tokenizer.decode(quote)}", tokenizer.decode(answer)]
     return tokenizer.encode(tokenizer.chat_text(*turns))

@@ -17,14 +17,16 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from qexport.artifact.encodings import Encoding
+from qexport.artifact.host import HostSection, Operands
 from qexport.artifact.model import QuantizedModel
-from qexport.artifact.prepared import HostSection
+from qexport.artifact.operands import exact_operands
 from qexport.bundle.manifest import QUANTIZED, Tuning
 from qexport.events import Notice, Reporter
 from qexport.host.cache import Entry
 from qexport.models.chat import Passage
 from qexport.models.sections import layer_index
-from qexport.models.slots import host_shape, run_section
+from qexport.models.slots import run_section
+from qexport.models.threads import threads_per_op
 from qexport.models.wiring import LOGITS, POSITIONS, TOKENS
 from qexport.quantize.multipliers import make_multipliers_exact
 from qexport.quantize.text import short_windows
@@ -32,6 +34,8 @@ from qexport.quantize.text import short_windows
 HELD_OUT_TOKENS = 2048
 LEARNING_RATE = 1e-3  # on the logarithm of a scale; it falls to zero
 REPORTS = 4
+# A step is one window, which only torch can split. With a fixed number, the result is the same on any cores.
+THREADS = 4
 STATE = "state.pt"
 
 Wires = dict[str, Tensor]
@@ -48,15 +52,9 @@ class Tuner:
             if layer_index(name) is not None and ".rotate_" not in key
         }
         self.optimizer = torch.optim.Adam(self.changes.values(), betas=(0.9, 0.99))
-        self.shape = tokens, columns = host_shape(model.decoder.context)
+        self.graphs = {name: model.host_section(name) for name in self.sections}
 
-        @functools.cache
-        def graph_of(kind: str) -> HostSection:
-            examples = model.wiring.example_inputs(kind, tokens, columns - tokens)
-            return HostSection(model.blank_section(kind), examples, model.kv_bits)
-
-        self.graphs = {name: graph_of(model.kind(name)) for name in self.sections}
-
+    @threads_per_op(THREADS)
     def tune(
         self,
         windows: list[list[int]],
@@ -120,14 +118,13 @@ class Tuner:
         return torch.nn.functional.kl_div(actual, expected, reduction="none", log_target=True).sum(-1)
 
     def _run(self, name: str, inputs: Wires) -> Wires:
-        section, graph, wiring = self.sections[name], self.graphs[name], self.model.wiring
-        floats = section.floats(self.device)
-        for key in floats:
+        section, wiring = self.sections[name], self.model.wiring
+        operands = exact_operands(section, self.device)
+        for key in section.weights:
             if (name, key) in self.changes:
-                floats[key] = floats[key] * self.changes[name, key].exp()[:, None]
-        graph.load(floats)
-        call = functools.partial(_simulate, graph, section.encodings)
-        return run_section(call, wiring, name, inputs, self.shape, wiring.read_after(name) | {LOGITS})
+                operands[key] = functools.partial(_scaled, operands[key], self.changes[name, key].exp())
+        call = functools.partial(_simulate, self.graphs[name], operands, section.encodings)
+        return run_section(call, wiring, name, inputs, wiring.read_after(name) | {LOGITS})
 
     @torch.no_grad()
     def _save(self, path: Path) -> None:
@@ -145,8 +142,14 @@ class Tuner:
         save_file(tensors, path, safe_open(self.model.path, "pt").metadata())
 
 
-def _simulate(graph: HostSection, encodings: dict[str, Encoding], *inputs: Tensor) -> tuple[Tensor, ...]:
-    return graph.simulate(inputs, encodings, _round_coarse)
+def _scaled(multiply: Any, factors: Tensor, states: Tensor) -> Tensor:
+    return multiply(states) * factors
+
+
+def _simulate(
+    graph: HostSection, operands: Operands, encodings: dict[str, Encoding], *inputs: Tensor
+) -> tuple[Tensor, ...]:
+    return graph.simulate(inputs, operands, encodings, _round_coarse)
 
 
 def _round_coarse(name: str, values: Tensor, encoding: Encoding) -> Tensor:

@@ -1,17 +1,17 @@
 """Compares calls of compiled graphs with the simulation, row by row."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qexport.artifact.model import QuantizedModel
-from qexport.bundle.verification import EmulatorRun, RunFile
+from qexport.bundle.verification import EmulatorRun
 from qexport.errors import GateError
+from qexport.host.isolation import release_memory
 from qexport.htp.interface import Interface
-from qexport.models.wiring import LOGITS
+from qexport.models.wiring import LOGITS, Store
+from qexport.plan.checks import Probe, RunFile, probes_of
+from qexport.runner import Method
 from qexport.runtime.session import Call, RunnerSession
 from qexport.runtime.simulation import Simulation
 
@@ -20,64 +20,49 @@ from qexport.runtime.simulation import Simulation
 NOISE_FACTOR, TOLERANCE = 2.0, 0.02
 # A model in which rounding alone moves a row further than this cannot be told from a miscompiled one.
 LARGEST_ALLOWANCE = 0.15
-# Measured op by op on the emulator: with 4-bit weights per channel, each channel of a product
-# is off by up to about this many steps of its encoding. Otherwise it is within a few.
-COARSE_PRODUCT_STEPS = 16
-EARLY_POSITION = 3
-
-
-class Probe(NamedTuple):
-    """One call, on a cache that holds all earlier tokens."""
-
-    position: int
-    prefill: bool = False
-
-    def __str__(self) -> str:
-        return f"the {'prefill call' if self.prefill else 'decode step'} at position {self.position}"
-
-
-def probes_of(interface: Interface) -> list[Probe]:
-    """The emulator is slow, so each call has to show much.
-
-    The end of the context has the most keys and the latest positions, and lies past any sliding window.
-    Near its start, only the mask hides most of the cache.
-    """
-    decode, *others = interface.methods
-    prompts = [Probe(method.context - 1 - method.tokens, prefill=True) for method in others]
-    return [*prompts, Probe(decode.context - decode.tokens), Probe(EARLY_POSITION)]
 
 
 def compare(
-    compiled: Call, interface: Interface, tokens: list[int], file: RunFile, probes: list[Probe] | None = None
+    compiled: Call,
+    interface: Interface,
+    tokens: list[int],
+    file: RunFile,
+    probes: list[Probe] | None = None,
+    only: list[Probe] | None = None,
 ) -> EmulatorRun:
-    """`tokens` fill the context. Raises GateError for the first tensor that diverges."""
-    model, probes = interface.model, probes or probes_of(interface)
-    simulation = Simulation(model)
-    primer = simulation.session()
-    for start in range(0, len(tokens), primer.stride):  # a call at a time, since logits are large
-        primer.feed(tokens[start : start + primer.stride])
+    """`tokens` fill the context. Raises GateError for the first tensor that diverges.
 
-    def results(call: Call) -> Iterator[dict[str, Tensor]]:
-        return (_rows(RunnerSession(call, interface), primer, tokens, probe) for probe in probes)
+    All `probes` set the tolerance, even if `only` some of them are run.
+    """
+    model, probes = interface.model, probes or probes_of(interface.methods)
+    simulation, chosen = Simulation(model), only or probes
+    stores, before = model.wiring.stores, max(1, *(probe.position for probe in probes))
+    (earlier,) = simulation.read([tokens[:before]], keep=[store.new for store in stores])
+    calls = {probe: _call(RunnerSession(compiled, interface), earlier, tokens, probe) for probe in probes}
 
-    expected = list(results(simulation))
-    noise: dict[str, float] = defaultdict(float)
-    for exact, otherwise in zip(expected, results(simulation.rounded_otherwise(product_error(model))), strict=True):
-        for name in exact:
-            noise[name] = max(noise[name], float(_errors(otherwise[name], exact[name]).max()))
+    def simulated(by: Simulation) -> dict[Probe, dict[str, Tensor]]:
+        results = by.calls([inputs for _, inputs in calls.values()])
+        return {probe: _rows(result, stores) for probe, result in zip(probes, results, strict=True)}
+
+    expected, noise = simulated(simulation), defaultdict[str, float](float)
+    for probe, otherwise in simulated(simulation.unrounded()).items():
+        for name, rows in otherwise.items():
+            noise[name] = max(noise[name], float(_errors(rows, expected[probe][name]).max()))
     allowed = {name: min(TOLERANCE + NOISE_FACTOR * value, LARGEST_ALLOWANCE) for name, value in noise.items()}
+    calls = {probe: calls[probe] for probe in chosen}
+    release_memory()
 
     worst: dict[str, float] = defaultdict(float)
-    for probe, exact, actual in zip(probes, expected, results(compiled), strict=True):
-        for name in actual:
-            worst[name] = max(worst[name], _check(name, probe, _errors(actual[name], exact[name]), allowed[name]))
+    for probe, call in calls.items():
+        for name, rows in _rows(compiled(*call), stores).items():
+            worst[name] = max(worst[name], _check(name, probe, _errors(rows, expected[probe][name]), allowed[name]))
     return EmulatorRun(
         file=file,
         layers=model.decoder.depth,
-        prefill_calls=sum(probe.prefill for probe in probes),
-        decode_steps=sum(not probe.prefill for probe in probes),
-        first_position=probes[0].position,
-        positions=[probe.position for probe in probes],
+        prefill_calls=sum(probe.prefill for probe in chosen),
+        decode_steps=sum(not probe.prefill for probe in chosen),
+        first_position=chosen[0].position,
+        positions=[probe.position for probe in chosen],
         logits_error=worst.pop(LOGITS),
         logits_allowance=allowed.pop(LOGITS),
         cache_error=max(worst.values(), default=0.0),
@@ -85,20 +70,20 @@ def compare(
     )
 
 
-def product_error(model: QuantizedModel) -> int:
-    weights = (weight for name in model.decoder.section_names for weight in model.section(name).weights.values())
-    return COARSE_PRODUCT_STEPS if any(weight.bits == 4 and weight.block_steps is None for weight in weights) else 0
-
-
-def _rows(session: RunnerSession, primer: RunnerSession, tokens: list[int], probe: Probe) -> dict[str, Tensor]:
-    """What a call gives, in the order in which it is computed, with a row for each token."""
-    session.copy_cache(primer, probe.position)
+def _call(
+    session: RunnerSession, earlier: dict[str, Tensor], tokens: list[int], probe: Probe
+) -> tuple[Method, dict[str, Tensor]]:
+    session.keep(earlier, range(probe.position))
     method = session.prefill if probe.prefill else session.decode
     parents = session.lookahead.parents if session.lookahead and not probe.prefill else None
-    results = session.try_out(method, tokens[probe.position : probe.position + method.tokens], parents)
+    return method, session.inputs(method, tokens[probe.position : probe.position + method.tokens], parents)
+
+
+def _rows(results: dict[str, Tensor], stores: list[Store]) -> dict[str, Tensor]:
+    """What a call gave, in the order in which it is computed, with a row for each token."""
     rows = {
         f"{store.kind} of layer {store.layer}": results[store.new].movedim(store.axis, 0).flatten(1)
-        for store in session.model.wiring.stores
+        for store in stores
         if store.new in results
     }
     logits = results[LOGITS][0]

@@ -1,5 +1,6 @@
 """What quantization cost: perplexity, KL divergence and answers, against the float model."""
 
+import copy
 import math
 from collections.abc import Callable
 
@@ -10,15 +11,16 @@ from qexport.bundle.manifest import Answer, Quality
 from qexport.errors import GateError
 from qexport.events import Advance
 from qexport.models.chat import Passage, shown
-from qexport.models.slots import HOST_CALL
+from qexport.models.slots import HOST_CALL, head_call
+from qexport.models.threads import Item, Result, in_rounds, in_threads
 from qexport.models.tokenizer import Tokenizer
+from qexport.plan.memory import TOKENS_AT_ONCE
 from qexport.quantize.unseen import Prompt
 from qexport.runtime.advice import Advice
-from qexport.runtime.session import Session, greedy
-from qexport.runtime.simulation import Simulation
+from qexport.runtime.session import FloatSession, Session, greedy
+from qexport.runtime.simulation import Memory, Simulation
 
 ANSWER_TOKENS = 24
-ANSWER_CONTEXT = 128  # unless a prompt needs more; a short one is quicker to simulate
 LOOP_TOKENS = 12
 HIGH_KL = 0.15
 POSITION_BAND = 512
@@ -31,17 +33,47 @@ def compare(
 ) -> Quality:
     scores, done, total = [], 0, sum(len(passage.tokens) for passage in passages)
     step = other.stride * max(1, HOST_CALL // other.stride)
-    for tokens, scored in passages:
-        reference.reset()
+    for passage in passages:
         other.reset()
         rows = []
-        for start in range(0, len(tokens), step):
+        for start in range(0, len(passage.tokens), step):
             advance(done + start, total)
-            part, following = tokens[start : start + step], tokens[start + 1 : start + step + 1]
-            rows.append(_score(reference.feed(part), other.feed(part), following, start))
-        scores.append(torch.cat(rows)[scored])
-        done += len(tokens)
+            rows.append(_score(reference, other.feed(passage.tokens[start : start + step]), passage.tokens, start))
+        scores.append(torch.cat(rows)[passage.scored])
+        done += len(passage.tokens)
+    return _summary(scores, text, backend)
 
+
+def compare_simulation(
+    reference: FloatSession, simulation: Simulation, passages: list[Passage], text: str, advance: Advance
+) -> Quality:
+    """As `compare` with the simulation's session, but a layer at a time and on every core."""
+    head, step = simulation.section("head"), head_call(simulation.model.decoder.vocabulary)
+
+    def score(item: tuple[Passage, dict[str, Tensor]]) -> Tensor:
+        (tokens, scored), (states,), own = item[0], item[1].values(), copy.copy(reference)
+        starts = range(0, len(tokens), step)
+        return torch.cat([_score(own, head(states[:, at : at + step])[0][0].cpu(), tokens, at) for at in starts])[
+            scored
+        ]
+
+    scores, count = list[Tensor](), max(1, TOKENS_AT_ONCE // max(len(passage.tokens) for passage in passages))
+    for first in range(0, len(passages), count):
+        some = passages[first : first + count]
+        advance(first, len(passages))
+        read = list(zip(some, simulation.read([passage.tokens for passage in some]), strict=True))
+        for items in in_rounds(read):
+            scores += _for_each(reference, score, items)
+            advance(len(scores), len(passages))
+    return _summary(scores, text, "sim")
+
+
+def _for_each(reference: FloatSession, work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    """A float model that is copied to a GPU a module at a time serves one thread only."""
+    return in_threads(work, items) if reference.device == "cpu" else list(map(work, items))
+
+
+def _summary(scores: list[Tensor], text: str, backend: str) -> Quality:
     position, kl, agrees, float_loss, loss = torch.cat(scores).double().T
     gap = (loss - float_loss)[loss.isfinite()]
     runs = torch.stack([run.mean() for run in gap.split(max(1, min(RUN, len(gap) // 8)))])
@@ -62,8 +94,17 @@ def compare(
     )
 
 
-def _score(expected: Tensor, actual: Tensor, following: list[int], start: int) -> Tensor:
-    """A row for each token. The last of a window has no successor, and NaN for its two losses."""
+def _score(reference: Session, logits: Tensor, tokens: list[int], start: int) -> Tensor:
+    """A row for each token from `start` on that has `logits`. The reference has read those before."""
+    if not start:
+        reference.reset()
+    exact = reference.feed(tokens[start : start + len(logits)])
+    parts = zip(exact.split(RUN), logits.split(RUN), range(start, start + len(logits), RUN), strict=True)
+    return torch.cat([_rows(ours, theirs, tokens[at + 1 : at + 1 + len(ours)], at) for ours, theirs, at in parts])
+
+
+def _rows(expected: Tensor, actual: Tensor, following: list[int], start: int) -> Tensor:
+    """The last token of a window has no successor, and NaN for its two losses."""
     expected, actual = expected.log_softmax(-1), actual.log_softmax(-1)
     losses = torch.full((2, len(expected)), math.nan)
     rows = torch.arange(len(following))
@@ -74,23 +115,40 @@ def _score(expected: Tensor, actual: Tensor, following: list[int], start: int) -
 
 def with_answers(
     quality: Quality,
-    reference: Session,
+    reference: FloatSession,
     simulation: Simulation,
     tokenizer: Tokenizer,
     prompts: list[Prompt],
 ) -> Quality:
     """Answer each prompt that leaves room for a loop to show."""
     prompts = [prompt for prompt in prompts if len(prompt.tokens) + LOOP_TOKENS <= reference.context]
-    longest = max((len(prompt.tokens) for prompt in prompts), default=0)
-    other = simulation.session(max(ANSWER_CONTEXT, longest + ANSWER_TOKENS))
-    answers, loops, stops = [], False, set(tokenizer.stop_tokens())
-    for text, tokens in prompts:
-        exact, rounded = (list(greedy(session, tokens, ANSWER_TOKENS, stops)) for session in (reference, other))
-        answers.append(
-            Answer(prompt=text, float_answer=shown(tokenizer, exact), quantized_answer=shown(tokenizer, rounded))
-        )
-        loops |= is_loop(rounded) and not is_loop(exact)
+    asked, stops = [prompt.tokens for prompt in prompts], set(tokenizer.stop_tokens())
+    exact = _for_each(reference, lambda tokens: list(greedy(copy.copy(reference), tokens, ANSWER_TOKENS, stops)), asked)
+    rounded = _simulated_answers(simulation, asked, stops)
+    answers = [
+        Answer(prompt=prompt.text, float_answer=shown(tokenizer, first), quantized_answer=shown(tokenizer, second))
+        for prompt, first, second in zip(prompts, exact, rounded, strict=True)
+    ]
+    loops = any(is_loop(second) and not is_loop(first) for first, second in zip(exact, rounded, strict=True))
     return quality.model_copy(update={"answers": answers, "loops": loops})
+
+
+def _simulated_answers(simulation: Simulation, prompts: list[list[int]], stops: set[int]) -> list[list[int]]:
+    """Greedy, and all in step, so that each pass through the weights serves them all."""
+    model, head = simulation.model, simulation.section("head")
+    limits = [min(ANSWER_TOKENS, model.decoder.context - len(prompt)) for prompt in prompts]
+    memories = [Memory(model, len(prompt) + ANSWER_TOKENS, simulation.device) for prompt in prompts]
+    answers: list[list[int]] = [[] for _ in prompts]
+    unread = dict(enumerate(prompts))
+    while unread:
+        read = simulation.read(list(unread.values()), memories=[memories[index] for index in unread])
+        last = torch.cat([states[:, -1:] for wires in read for states in wires.values()], 1)
+        chosen, unread = zip(unread, head(last)[0][0].argmax(-1).tolist(), strict=True), {}
+        for index, token in chosen:
+            if token not in stops:
+                answers[index].append(token)
+                unread |= {index: [token]} if len(answers[index]) < limits[index] else {}
+    return answers
 
 
 def is_loop(tokens: list[int]) -> bool:

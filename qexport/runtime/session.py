@@ -65,13 +65,6 @@ class RunnerSession:
         self.caches = [Slots(store, self.columns, fill=-math.inf) for store in self.model.wiring.stores]
         self.cached = 0
 
-    def copy_cache(self, other: "RunnerSession", tokens: int) -> None:
-        """Go on from the first tokens of another session."""
-        self.reset()
-        for cache, source in zip(self.caches, other.caches, strict=True):
-            cache.append(source.rows(0, tokens), tokens)
-        self.cached = tokens
-
     @torch.no_grad()
     def feed(self, tokens: list[int]) -> Tensor:
         if self.cached + len(tokens) > self.context:
@@ -89,7 +82,11 @@ class RunnerSession:
 
     @torch.no_grad()
     def try_out(self, method: Method, tokens: list[int], parents: Sequence[int] | None = None) -> dict[str, Tensor]:
-        """One call, which leaves the cache as it is. The tokens follow each other, or their `parents`."""
+        """One call, which leaves the cache as it is."""
+        return self.call(method, self.inputs(method, tokens, parents))
+
+    def inputs(self, method: Method, tokens: list[int], parents: Sequence[int] | None = None) -> dict[str, Tensor]:
+        """Those of the next call. The tokens follow each other, or their `parents`."""
         decoder, length, hidden = self.model.decoder, method.tokens, -self.model.mask.span
         depths = torch.arange(length) if parents is None else ancestors(parents).sum(1) - 1
         wires = {
@@ -98,13 +95,14 @@ class RunnerSession:
             MASK: additive_mask(length, self.columns, self.cached, None, hidden, parents),
             WINDOW_MASK: additive_mask(length, self.columns, self.cached, decoder.window, hidden, parents),
         }
-        return self.call(method, wires | {cache.store.past: cache.past(length) for cache in self.caches})
+        return wires | {cache.store.past: cache.past(self.columns - length) for cache in self.caches}
 
     def keep(self, results: Mapping[str, Tensor], rows: Sequence[int]) -> None:
         """Append those tokens of a call to the cache."""
+        chosen = torch.tensor(rows, dtype=torch.int64)
         for cache in self.caches:
             if cache.store.new in results:  # a file for the generic runner keeps them to itself
-                cache.append(results[cache.store.new].index_select(cache.store.axis, torch.tensor(rows)), len(rows))
+                cache.append(results[cache.store.new].index_select(cache.store.axis, chosen), len(rows))
         self.cached += len(rows)
 
 

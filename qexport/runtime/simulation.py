@@ -1,91 +1,126 @@
-"""The quantized model on the host: PT2E's graphs, with every activation and the cache snapped to its encoding."""
+"""The quantized model on the host: PT2E's graphs, with every activation and the cache snapped to its encoding.
+
+Whatever is given to it at once goes through one section before any of it goes through the next, so a pass
+dequantizes each section once, and holds one at a time.
+"""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qexport.artifact.encodings import Encoding
+from qexport.artifact.host import ROUNDED_DOWN, Operands, snapped
 from qexport.artifact.model import QuantizedModel
-from qexport.artifact.prepared import CACHE, HostSection, Rounding, snapped
-from qexport.host.isolation import release_memory
+from qexport.artifact.operands import Grids, exact_operands, sum_grids, with_truncation
+from qexport.artifact.prepared import CACHE
 from qexport.htp.interface import Interface
-from qexport.models.sections import layer_index, stored_name
-from qexport.models.slots import host_shape
-from qexport.models.wiring import LOGITS
-from qexport.plan.estimates import RESIDENT_WEIGHTS
+from qexport.models.slots import Slots, empty_caches, host_shape, run_section
+from qexport.models.threads import in_threads
+from qexport.models.wiring import LOGITS, POSITIONS, TOKENS
 from qexport.runner import DECODE, PREFILL, Lookahead, Method
 from qexport.runtime.session import RunnerSession
+
+# A session goes through the whole model for each token, so it keeps one of up to this many weights in float32.
+RESIDENT_WEIGHTS = 700_000_000
+
+Wires = dict[str, Tensor]
+Section = Callable[..., tuple[Tensor, ...]]
+
+
+class Memory:
+    """What the layers keep of a sequence, so that a later pass can go on with it."""
+
+    def __init__(self, model: QuantizedModel, length: int, device: str) -> None:
+        self.length = 0
+        self.caches = {name: empty_caches(model.wiring, name, length, device) for name in model.wiring.sections}
 
 
 class Simulation:
     def __init__(self, model: QuantizedModel, device: str = "cpu") -> None:
         self.model, self.device = model, device
-        self._kinds = {name: model.kind(name) for name in model.decoder.section_names}
-        self._graphs: dict[tuple[str, int, int], HostSection] = {}
-        self._resident: dict[str, dict[str, Tensor]] = {}
-        self._activation: Rounding = snapped
+        self._graphs = {name: model.host_section(name) for name in model.wiring.sections}
+        self._rounds, self._grids = True, dict[str, Grids]()
+        self._resident: dict[str, Section] | None = None
 
-    def session(self, context: int | None = None, lookahead: Lookahead | None = None) -> RunnerSession:
-        """A session in the call length that suits the host. A shorter context makes each call cheaper."""
-        longest = self.model.decoder.context
-        tokens, columns = host_shape(min(context or longest, longest))
+    def session(self, lookahead: Lookahead | None = None) -> RunnerSession:
+        """A session in the call length that suits the host."""
+        tokens, columns = host_shape(self.model.decoder.context)
         methods = [Method(DECODE, lookahead.tokens if lookahead else 1, columns), Method(PREFILL, tokens, columns)]
-        return RunnerSession(self, Interface(self.model, methods, lookahead=lookahead))
+        own = copy.copy(self)
+        own._resident = {} if self.model.weights <= RESIDENT_WEIGHTS else None
+        return RunnerSession(own, Interface(self.model, methods, lookahead=lookahead))
 
-    def rounded_otherwise(self, offset_steps: int) -> Self:
-        """A second simulation, whose distance from this one shows how far rounding alone moves a result.
-
-        Its activations stay in float, and each channel of a projection is off by up to `offset_steps` of its encoding.
-        """
-        generator = torch.Generator().manual_seed(0)
-
-        def activation(name: str, values: Tensor, encoding: Encoding) -> Tensor:
-            if name in CACHE:
-                return encoding.clip(values)  # unused slots hold minus infinity
-            if name.endswith(".out"):
-                offsets = torch.rand(values.shape[1], 1, 1, generator=generator) * 2 - 1
-                return values + offsets.to(values.device) * offset_steps * encoding.scale
-            return values
-
+    def unrounded(self) -> Self:
+        """With activations and sums in float. Its distance from this one is what rounding alone does."""
         other = copy.copy(self)
-        other._activation = activation
+        other._rounds = False
         return other
 
-    def __call__(self, method: Method, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        wiring, wires = self.model.wiring, {name: tensor.to(self.device) for name, tensor in inputs.items()}
-        for name, section in wiring.sections.items():
-            wires |= zip(
-                section.outputs, self._run(name, method, [wires[wire] for wire in section.inputs]), strict=True
-            )
-        return {wire: wires[wire].cpu() for wire in (LOGITS, *(store.new for store in wiring.stores))}
+    def __call__(self, method: Method, inputs: Mapping[str, Tensor]) -> Wires:
+        return self.calls([inputs])[0]
 
-    def _run(self, name: str, method: Method, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        kind, tokens = self._kinds[name], method.tokens
-        slots = 0 if layer_index(name) is None else method.context - tokens
-        if (kind, tokens, slots) not in self._graphs:
-            examples = self.model.wiring.example_inputs(kind, tokens, slots)
-            self._graphs[kind, tokens, slots] = HostSection(self._module(kind), examples, self.model.kv_bits)
-            release_memory()
-        graph = self._graphs[kind, tokens, slots]
-        graph.load(self._floats(name))
-        encodings = self.model.header.sections[name].encodings
-        return graph.simulate(tuple(inputs), encodings, self._activation)
+    def calls(self, inputs: Sequence[Mapping[str, Tensor]]) -> list[Wires]:
+        """Calls as the runner makes them, of any methods."""
+        wiring = self.model.wiring
+        calls = [{name: tensor.to(self.device) for name, tensor in given.items()} for given in inputs]
+        for name, (reads, writes) in wiring.sections.items():
+            run = partial(_call, self.section(name), reads)
+            for wires, outputs in zip(calls, in_threads(run, calls), strict=True):
+                wires.update(zip(writes, outputs, strict=True))
+        returned = (LOGITS, *(store.new for store in wiring.stores))
+        return [{wire: wires[wire].cpu() for wire in returned} for wires in calls]
 
-    def _module(self, name: str) -> nn.Module:
-        """A traced graph keeps the tensors that it was traced with, so they are the ones in use, not a blank copy."""
-        module, floats = self.model.blank_section(name), self._floats(name)
-        state = {
-            key: floats.get(stored_name(key), blank).view(blank.shape).cpu()
-            for key, blank in module.state_dict().items()
-        }
-        module.load_state_dict(state, assign=True)
-        return module
+    def read(
+        self, sequences: list[list[int]], keep: Collection[str] = (), memories: Sequence[Memory] = ()
+    ) -> list[Wires]:
+        """For each sequence, the head's input and the wires to `keep`. With `memories`, each goes on with its own."""
+        wiring, streams = self.model.wiring, []
+        for index, tokens in enumerate(sequences):
+            positions = torch.arange(len(tokens), device=self.device) + (memories[index].length if memories else 0)
+            streams.append({TOKENS: torch.tensor([tokens], device=self.device), POSITIONS: positions[None]})
+        *body, _ = wiring.sections
+        for name in body:
+            caches = [memory.caches[name] for memory in memories] or [[]] * len(streams)
+            run = partial(self._read, name, self.section(name), wiring.read_after(name).union(keep))
+            streams = in_threads(run, zip(streams, caches, strict=True))
+        for memory, tokens in zip(memories, sequences, strict=False):
+            memory.length += len(tokens)
+        return streams
 
-    def _floats(self, name: str) -> dict[str, Tensor]:
-        floats = self._resident.get(name) or self.model.section(name).floats(self.device)
-        if self.model.weights <= RESIDENT_WEIGHTS or name in self._kinds.values():
-            self._resident[name] = floats
-        return floats
+    def _read(self, name: str, section: Section, wanted: set[str], item: tuple[Wires, list[Slots]]) -> Wires:
+        stream, caches = item
+        outputs = run_section(section, self.model.wiring, name, stream, wanted, caches)
+        return {wire: rows for wire, rows in (stream | outputs).items() if wire in wanted}
+
+    def section(self, name: str) -> Section:
+        """A function from the section's inputs to its outputs, which holds its weights."""
+        if self._resident is not None and name in self._resident:
+            return self._resident[name]
+        graph, stored = self._graphs[name], self.model.section(name)
+        operands: Operands = exact_operands(stored, self.device)
+        if self._rounds:
+            if name not in self._grids:
+                self._grids[name] = sum_grids(stored, graph.products, self.model.input_encodings(name))
+            operands = with_truncation(operands, self._grids[name])
+        encodings, rounding = stored.encodings, snapped if self._rounds else _unrounded
+
+        def section(*inputs: Tensor) -> tuple[Tensor, ...]:
+            return graph.simulate(inputs, operands, encodings, rounding)
+
+        if self._resident is not None:
+            self._resident[name] = section
+        return section
+
+
+def _call(section: Section, reads: list[str], wires: Wires) -> tuple[Tensor, ...]:
+    return section(*(wires[wire] for wire in reads))
+
+
+def _unrounded(name: str, values: Tensor, encoding: Encoding) -> Tensor:
+    if name in CACHE:
+        return encoding.clip(values)  # unused slots hold minus infinity
+    return snapped(name, values, encoding) if name.startswith(ROUNDED_DOWN) else values  # a known bias, and not noise

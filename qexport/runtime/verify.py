@@ -1,14 +1,14 @@
 """Runs compiled graphs on the emulator and compares them with the simulation."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from qexport.artifact.model import QuantizedModel
 from qexport.bundle.manifest import PROGRAM
-from qexport.bundle.verification import EmulatorRun, RunFile, Verification
+from qexport.bundle.verification import EmulatorRun, Verification
 from qexport.errors import InputError
 from qexport.events import Advance
 from qexport.host.cache import Entry, digest
@@ -19,19 +19,15 @@ from qexport.htp.interface import Interface
 from qexport.htp.lower import lower
 from qexport.htp.shared_weights import check_same_weights
 from qexport.models.tokenizer import Tokenizer
+from qexport.plan.checks import Check, checks_of
 from qexport.runner import GRAPH_REVISION, Target
-from qexport.runtime.comparison import Probe, compare
+from qexport.runtime.comparison import compare
 from qexport.runtime.session import RunnerSession
 
 TEXT = (
     "Rivers carry sand from the mountains to the sea, and over 10,000 years they build deltas hundreds of "
     "kilometres wide. Explain why the Nile's delta is shrinking today, and list three things that could be done. "
 )
-# The emulator multiplies some three million weights a second in a prefill call, and twelve million in a decode
-# step. A model above this size gets one decode step in full, and a prefill call on an excerpt.
-LARGE_MODEL = 500_000_000
-EXCERPT_LAYERS = 1
-GENERIC_STEPS = 3
 
 
 def verify(
@@ -42,70 +38,75 @@ def verify(
     advance: Advance,
     stop_tokens: Sequence[int] = (),
 ) -> Verification:
+    """One check after another, in this process."""
     check_contract(program, Interface.of(model, target, stop_tokens), len(target.shards))
-    tokens = (tokenizer.prompt(TEXT) + tokenizer.encode(TEXT) * target.context)[: target.context]
-    checks, runs = _checks(program, model, target), []
-    for done, (file, load, probes) in enumerate(checks):
+    checks, runs = checks_of(target, model.weights), []
+    for done, check in enumerate(checks):
         advance(done, len(checks))
-        emulator = load()
-        runs.append(compare(emulator, emulator.interface, tokens, file, probes))
-        del emulator  # it holds several times its file
-        release_memory()
+        with nullcontext(program) if check.file == PROGRAM else _twin(interface_of(check, model), check.target) as file:
+            runs.append(run_check(check, file, program, model, tokenizer))
+        release_memory()  # the emulator holds several times its file
+    return verification_of(runs, target)
+
+
+def interface_of(check: Check, model: QuantizedModel) -> Interface:
+    """That of the file on which the check runs."""
+    if check.file == PROGRAM:
+        return Interface.of(model, check.target)
+    own = model.first_layers(sum(check.target.shards)) if check.file == "excerpt" else model
+    return replace(Interface.of(own, check.target), methods=[check.method], open_state=True)
+
+
+def run_check(check: Check, file: Path, shipped: Path, model: QuantizedModel, tokenizer: Tokenizer) -> EmulatorRun:
+    if check.ties_weights:
+        check_same_weights(shipped, file)
+    interface, context = interface_of(check, model), check.target.context
+    tokens = (tokenizer.prompt(TEXT) + tokenizer.encode(TEXT) * context)[:context]
+    every_method = replace(interface, methods=check.target.file_methods)
+    return compare(Emulator(file, interface), every_method, tokens, check.file, check.probes, check.own_probes)
+
+
+def verification_of(checked: list[EmulatorRun], target: Target) -> Verification:
+    runs = [_joined(list(parts)) for _, parts in itertools.groupby(checked, lambda run: run.file)]
     return Verification(summary="; ".join(_describe(run, target) for run in runs), runs=runs)
 
 
+def _joined(parts: list[EmulatorRun]) -> EmulatorRun:
+    """The checks of one file have the same allowances."""
+    return parts[0].model_copy(
+        update={
+            "prefill_calls": sum(part.prefill_calls for part in parts),
+            "decode_steps": sum(part.decode_steps for part in parts),
+            "positions": [position for part in parts for position in part.positions],
+            "logits_error": max(part.logits_error for part in parts),
+            "cache_error": max(part.cache_error for part in parts),
+        }
+    )
+
+
 def emulator_session(program: Path, model: QuantizedModel, target: Target) -> RunnerSession:
-    emulator = _emulator(program, model, target)
-    return RunnerSession(emulator, emulator.interface)
+    """On the file itself, or on its twin where it shares weights, which the emulator cannot load."""
+    interface = Interface.of(model, target)
+    if not target.weight_sharing:
+        return RunnerSession(Emulator(program, interface), interface)
+    with _twin(interface, target) as file:
+        check_same_weights(program, file)
+        return RunnerSession(Emulator(file, interface), interface)  # it is mapped, and outlives its name
 
 
-class _Check(NamedTuple):
-    file: RunFile
-    load: Callable[[], Emulator]
-    probes: list[Probe] | None = None  # None: those of `probes_of`
-
-
-def _checks(program: Path, model: QuantizedModel, target: Target) -> list[_Check]:
-    last_step = [Probe(target.context - target.file_methods[0].tokens)]
-    if target.layout == "generic":
-        # The file's own cache can only be filled a token at a time, so the late positions run on a twin.
-        first_steps = [Probe(position) for position in range(GENERIC_STEPS)]
-        late_steps = [Probe(target.context - 2), *last_step]
-        return [
-            _Check("model.pte", partial(_emulator, program, model, target), first_steps),
-            _Check("twin", partial(_twin, model, target), late_steps),
-        ]
-    file: RunFile = "twin" if target.weight_sharing else "model.pte"
-    if model.weights <= LARGE_MODEL:
-        return [_Check(file, partial(_emulator, program, model, target))]
-    decode_only = target.model_copy(update={"mode": "kv", "prefill": None})
-    one_shard = target.model_copy(update={"shards": (EXCERPT_LAYERS,)})
-    return [
-        _Check(file, partial(_emulator, program, model, decode_only), last_step),
-        _Check("excerpt", partial(_twin, model.first_layers(EXCERPT_LAYERS), one_shard)),
-    ]
-
-
-def _emulator(program: Path, model: QuantizedModel, target: Target) -> Emulator:
-    """The file itself, or its twin where it shares weights, which the emulator cannot load."""
-    return _twin(model, target, program) if target.weight_sharing else Emulator(program, Interface.of(model, target))
-
-
-def _twin(model: QuantizedModel, target: Target, shipped: Path | None = None) -> Emulator:
+@contextmanager
+def _twin(interface: Interface, target: Target) -> Iterator[Path]:
     if target.graph_revision > GRAPH_REVISION:
         raise InputError("A later qexport compiled this bundle, and this one cannot build its twin. Upgrade qexport.")
-    entry = Entry("twin", digest(str(model.path), target.twin().model_dump()))
-    interface = replace(Interface.of(model, target), open_state=True)
+    entry = Entry("twin", digest(str(interface.model.path), target.twin().model_dump()))
     with entry.lock:
         try:
-            with entry.writing(PROGRAM) as path:
-                lower(interface, target.twin(), path, lambda done, total: None)
-            if shipped:
-                check_same_weights(shipped, entry.folder / PROGRAM)
+            entry.folder.mkdir(exist_ok=True)
+            lower(interface, target.twin(), entry.folder / PROGRAM, lambda done, total: None)
             release_memory()
-            return Emulator(entry.folder / PROGRAM, interface)
+            yield entry.folder / PROGRAM
         finally:
-            entry.remove()  # it is mapped by now, and large
+            entry.remove()
 
 
 def _describe(run: EmulatorRun, target: Target) -> str:

@@ -9,6 +9,7 @@ from qexport.errors import InputError, QexportError
 from qexport.events import Listener, Notice, stage
 from qexport.host import sdk
 from qexport.models.load import load_model
+from qexport.models.threads import threads_per_op
 from qexport.models.tokenizer import Tokenizer
 from qexport.quantize.sources import EVALUATION, load_data
 from qexport.quantize.tasks import load_tasks
@@ -55,16 +56,22 @@ def evaluate(
     unseen = unseen_data(*load_data(text, EVALUATION), tokenizer, tokens, context, stops) if text else None
     tasks = load_tasks(names)
     measured, scores = None, dict[str, dict[str, dict[str, float]]]()
-    reference, other = open_session(bundle, "float"), open_session(bundle, backend)
+    reference, other = FloatSession(load_model(record, record.adapter), context), None
     if unseen:
         for warning in unseen.warnings:
             listener(Notice(warning))
         with stage(listener, "Compare with float") as advance:
-            measured = quality.compare(reference, other, unseen.passages, unseen.name, backend, advance)
+            if backend == "sim":
+                simulation = Simulation(QuantizedModel(bundle.path / QUANTIZED))
+                with threads_per_op(1):  # as in the export, whose figures these repeat
+                    measured = quality.compare_simulation(reference, simulation, unseen.passages, unseen.name, advance)
+            else:
+                other = open_session(bundle, backend)
+                measured = quality.compare(reference, other, unseen.passages, unseen.name, backend, advance)
     if tasks:
         from qexport.runtime.harness import SessionLM, run_tasks  # lm-eval is slow to import
 
-        for label, session in {"float": reference, backend: other}.items():
+        for label, session in {"float": reference, backend: other or open_session(bundle, backend)}.items():
             with stage(listener, f"Run tasks on {label}"):
                 for task, metrics in run_tasks(SessionLM(session, tokenizer, stops), tasks, limit).items():
                     scores.setdefault(task, {})[label] = metrics

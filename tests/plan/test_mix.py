@@ -6,7 +6,7 @@ import pytest
 
 from qexport import plan_batch, plan_export
 from qexport.errors import InputError
-from qexport.plan.estimates import estimate
+from qexport.plan.estimates import sizes_of
 from qexport.plan.mix import MixChooser, Sensitivities, formats_for
 from qexport.plan.speed import modelled_speed
 from qexport.quant_recipes.recipe import HEAD, Override, Recipe, read_recipe
@@ -39,7 +39,7 @@ class Problem:
         return total
 
     def size(self, recipe):
-        return estimate(self.model, recipe, self.plan, 0, False).file_bytes
+        return sizes_of(self.model, recipe, self.plan).file_bytes
 
     def speed(self, recipe):
         return modelled_speed(self.model, recipe, self.plan).decode_tokens_per_second

@@ -1,0 +1,21 @@
+"""How many cores this process may use. In a container that is fewer than the machine has."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
+# Python runs one thread at a time between two of torch's ops, so more would mostly wait, and each takes memory.
+MOST_CORES = 16
+
+
+def cores() -> int:
+    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(chosen):
+        return min(int(chosen), MOST_CORES)
+    counts = [MOST_CORES, psutil.cpu_count(logical=False) or MOST_CORES]
+    if hasattr(os, "sched_getaffinity"):  # a plan can also be made on macOS and Windows
+        counts.append(len(os.sched_getaffinity(0)))
+    quota, _, period = QUOTA_FILE.read_text().partition(" ") if QUOTA_FILE.is_file() else ("max", "", "")
+    return min(counts if quota == "max" else [*counts, math.ceil(int(quota) / int(period))])
