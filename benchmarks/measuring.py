@@ -30,7 +30,10 @@ def run(command, work, name, environment=None, kill=None):
     peak = largest = lowest = 0
     busy = {}
     with log.open("w") as output:
-        began, process = time.monotonic(), psutil.Popen([*map(str, command)], env=environment, stdout=output, stderr=output)
+        began, process = (
+            time.monotonic(),
+            psutil.Popen([*map(str, command)], env=environment, stdout=output, stderr=output),
+        )
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 tree = [process, *process.children(recursive=True)]

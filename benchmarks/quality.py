@@ -31,7 +31,7 @@ ROWS = {
     "16a4w": (SIMULATED | {"recipe": "16a4w"}, {"emulator"}),
     "16a4w-tuned": ({"recipe": "16a4w", "tune": 16384}, {"emulator"}),
     "16a16w": ({"recipe": "16a16w", "verify": False}, set()),
-    "sampled": ({"calib": None}, {"other texts"}),
+    "offline": ({"calib": None}, {"other texts"}),
     "outliers": ({"model": "outliers", "soc": "SM8450", "mode": "kv", "calib_tokens": 2048, "verify": False}, set()),
     "context-4096": ({"context": 4096, "calib_tokens": 8192, "mode": "kv", "verify": False}, set()),
     "360m": ({"model": "smollm2_360m", "calib_tokens": 4096}, {"other texts"}),

@@ -76,7 +76,9 @@ class Benchmark:
         for name in ("default", "offline"):
             bundle = qexport.Bundle.open(self.work / name)
             wiki, chat = (bundle.evaluate(text=text, tokens=8192).quality for text in (self.evaluation, CHAT))
-            print(f"{name}: WikiText {wiki.perplexity_change:+.1%}, KL {wiki.kl:.4f}; chat KL {chat.kl:.4f}", flush=True)
+            print(
+                f"{name}: WikiText {wiki.perplexity_change:+.1%}, KL {wiki.kl:.4f}; chat KL {chat.kl:.4f}", flush=True
+            )
 
     def kills(self):
         """Each kill costs what the runs take together beyond the whole export."""
@@ -102,7 +104,16 @@ class Benchmark:
         """One job at a time, so that the gap between two bundles is what a chip adds."""
         job = {"model": "smollm2_135m", "soc": CHIPS, "calib": str(self.calibration), "calib_tokens": 2048}
         (self.work / "chips.json").write_text(json.dumps({"jobs": [job]}))
-        command = [*QEXPORT, "batch", self.work / "chips.json", "--out", self.work / "chips", "--no-verify", "--jobs", 1]
+        command = [
+            *QEXPORT,
+            "batch",
+            self.work / "chips.json",
+            "--out",
+            self.work / "chips",
+            "--no-verify",
+            "--jobs",
+            1,
+        ]
         print(f"chips: {run(command, self.work, 'chips')}")
         files = sorted((self.work / "chips").glob("*/manifest.json"), key=lambda file: file.stat().st_mtime)
         manifests = [qexport.Bundle.open(file.parent).manifest for file in files]

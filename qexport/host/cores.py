@@ -1,7 +1,9 @@
 """How many cores this process may use. In a container that is fewer than the machine has."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -19,3 +21,20 @@ def cores() -> int:
         counts.append(len(os.sched_getaffinity(0)))
     quota, _, period = QUOTA_FILE.read_text().partition(" ") if QUOTA_FILE.is_file() else ("max", "", "")
     return min(counts if quota == "max" else [*counts, math.ceil(int(quota) / int(period))])
+
+
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """Keeps all of this process's threads on the core that the system has given it just now."""
+    process, before = psutil.Process(), os.sched_getaffinity(0)
+
+    def allow(numbers: set[int]) -> None:
+        for thread in process.threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, numbers)
+
+    allow({process.cpu_num()})
+    try:
+        yield
+    finally:
+        allow(before)

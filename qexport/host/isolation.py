@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 Message = TypeVar("Message")
 OnStart = Callable[[subprocess.Popen[bytes]], None]
 PR_SET_PDEATHSIG = 1
-MALLOC_OPTIONS = {-1: 128 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
+MALLOC_OPTIONS = {-1: 2**26, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 # The second keeps what the first was in the caller, or ALL_GPUS if it was not set.
 VISIBLE_GPUS, USERS_GPUS, ALL_GPUS = "CUDA_VISIBLE_DEVICES", "QEXPORT_USERS_GPUS", "unset"
 

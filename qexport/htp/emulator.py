@@ -7,6 +7,7 @@ from pathlib import Path
 from executorch.runtime import Runtime
 from torch import Tensor
 
+from qexport.host.cores import on_one_core
 from qexport.htp.interface import Interface
 from qexport.runner import Method
 
@@ -19,4 +20,7 @@ class Emulator:
     def __call__(self, method: Method, wires: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """One call, in real numbers."""
         signature = self.interface.signatures[method]
-        return signature.results(self._load(method.name).execute(signature.arguments(wires)), wires)
+        arguments = signature.arguments(wires)
+        with on_one_core():  # its threads take turns, and spin on whatever other cores they get
+            outputs = self._load(method.name).execute(arguments)
+        return signature.results(outputs, wires)

@@ -3,16 +3,19 @@
 import copy
 import ctypes
 import mmap
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from qexport.models.products import linear_in_pieces
 
 FLOAT_TYPES = {torch.float16, torch.bfloat16, torch.float32}
+# A weight's pages in a file. The view keeps them mapped, even if the weight is moved or converted.
+_mapped = WeakIdKeyDictionary()
 
 
 class UpcastLinear(nn.Linear):
@@ -62,14 +65,19 @@ def mark_mapped(model: nn.Module) -> None:
     for weight in model.parameters():
         start = weight.data_ptr()
         if weight.is_contiguous() and any(low <= start and start + weight.nbytes <= high for low, high in spans):
-            vars(weight)["mapped"] = weight.detach()  # it also keeps the mapping alive, whatever becomes of the weight
+            _mapped[weight] = weight.detach()
 
 
 def let_go(weight: Tensor, rows: slice = slice(None)) -> None:
     """Take a marked weight out of this process's memory. The system reads it in again when it is used."""
-    mapped = vars(weight).get("mapped")
+    mapped = _mapped.get(weight)
     if mapped is not None and mapped.dim():
         part = mapped[rows]
         lead = part.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(part.data_ptr() - lead), ctypes.c_size_t(lead + part.nbytes)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
+        _libc().madvise(start, length, mmap.MADV_DONTNEED)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

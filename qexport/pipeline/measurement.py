@@ -9,7 +9,6 @@ from qexport.files.schema import Record
 from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
 from qexport.models.placement import placed
-from qexport.models.threads import threads_per_op
 from qexport.pipeline.checkpoint import Checkpoint
 from qexport.pipeline.quantization import open_quantized
 from qexport.pipeline.stages import Pending, Stages
@@ -42,7 +41,6 @@ def measuring(
     return stages.pending("Measure quality", entry, Measurement, work, device=plan.device, memory=size, fills_gaps=True)
 
 
-@threads_per_op(1)
 def _measure(
     plan: Plan, checkpoint: Checkpoint, quantized: Entry, corpus: Corpus, given: Unseen | None, advance: Advance
 ) -> Measurement:

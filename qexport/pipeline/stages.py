@@ -13,6 +13,7 @@ from qexport.host.isolation import run_in_fork
 from qexport.host.memory import free_memory
 from qexport.host.tasks import Task, needed_for, run_tasks
 from qexport.host.versions import code_identity
+from qexport.models.threads import threads_per_op
 from qexport.pipeline.gpu import run_on_gpu
 
 Result = TypeVar("Result")
@@ -105,4 +106,7 @@ class Stages:
 
 
 def _on_device(work: Callable[[Reporter], Result], reporter: Reporter, device: str) -> Result:
-    return work(reporter) if device == "cpu" else run_on_gpu(work, reporter)
+    if device != "cpu":
+        return run_on_gpu(work, reporter)
+    with threads_per_op(1):  # a stage uses more cores through `in_threads`, or leaves them to other tasks
+        return work(reporter)

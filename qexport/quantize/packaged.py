@@ -35,14 +35,17 @@ def packaged_corpus(tokenizer: Tokenizer, wanted: int, context: int, reason: str
 
 
 def _windows(pieces: Iterator[tuple[str, str]], tokenizer: Tokenizer, context: int) -> Iterator[list[int]]:
-    """What does not fit a window goes on in the next plain one."""
-    plain: list[int] = []
+    """What does not fit its window goes on in the plain ones."""
+    left: list[int] = []
     for as_chat in itertools.cycle((tokenizer.has_chat, False)):
-        window = [] if as_chat else tokenizer.prefix + plain
-        while len(window) < context:
-            turns = [turn for piece in itertools.islice(pieces, MOST_TURNS if as_chat else 1) for turn in piece]
-            if not turns:
-                return
-            window += tokenizer.encode(tokenizer.chat_text(*turns) if as_chat else f"{turns[1]}\n")
-        plain = (plain if as_chat else []) + window[context:]
+        window: list[int] = []
+        while as_chat and len(window) < context and (some := list(itertools.islice(pieces, MOST_TURNS))):
+            window += tokenizer.encode(tokenizer.chat_text(*itertools.chain(*some)))
+        if len(window) < context:
+            window, left = (window or tokenizer.prefix) + left, []
+        while len(window) < context and (piece := next(pieces, None)):
+            window += tokenizer.encode(f"{piece[1]}\n")
+        if len(window) < context:
+            return
+        left += window[context:]
         yield window[:context]

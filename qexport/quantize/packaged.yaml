@@ -693,3 +693,164 @@ How was the Magna Carta agreed, and why does it matter?: |
   Most of the 63 clauses deal with specific grievances, such as inheritance payments, the royal forests and fish weirs on the Thames. A few are more general, notably the promise that no free man would be imprisoned except by the lawful judgement of his peers or by the law of the land. A council of twenty-five barons was empowered to seize the king's castles if he failed to comply. Neither side honoured the agreement, and it was annulled by Pope Innocent III within ten weeks, leading to civil war.
 
   After John's death in October 1216, the regents of his nine-year-old son reissued the document in a shortened form, and it was confirmed dozens of times by later monarchs. Its reputation was revived in the 17th century by opponents of the Stuart kings, and it influenced the framers of the American constitution. Four copies of the original survive: two in the British Library, and one each at the cathedrals of Lincoln and Salisbury.
+Describe the life of the composer Johann Sebastian Bach.: |
+  Johann Sebastian Bach was born in Eisenach in 1685, into a family that had supplied the towns of Thuringia with musicians for generations. Orphaned at the age of ten, he was brought up by his eldest brother, an organist, and completed his schooling at Lüneburg. He held his first posts at Arnstadt, where the authorities complained that his accompaniments confused the congregation, and at Mühlhausen. From 1708 he was employed by the court at Weimar, and wrote much of his organ music there; when he insisted on leaving, the duke had him detained for nearly a month.
+
+  At Köthen, whose Calvinist ruler required little church music, he concentrated on instrumental works, including the Brandenburg Concertos and the first book of The Well-Tempered Clavier. In 1723 he was appointed Thomaskantor in Leipzig, after two other candidates had withdrawn. During his first years in office he composed a new cantata almost every week. A typical example opens with an elaborate chorus, continues with alternating recitatives and arias, and closes with a four-part chorale; it is scored for soloists, choir, two oboes, strings and basso continuo. His relations with the city council were frequently strained.
+
+  He married twice and had twenty children, of whom ten survived to adulthood. He died on 28 July 1750, following two unsuccessful operations on his eyes. His style was by then considered old-fashioned, and little of his output had been printed. A performance of the St Matthew Passion under Mendelssohn in 1829 is usually credited with beginning its revival.
+What is the Amazon River like?: |
+  The Amazon is the largest river in the world by discharge, carrying on average about 209,000 cubic metres (7,400,000 cu ft) of water per second, or roughly a fifth of all the fresh water that enters the oceans. It rises in the Andes of southern Peru, less than 200 km from the Pacific, and flows eastward for at least 6,400 km (4,000 mi) to the Atlantic. Its drainage basin covers approximately 7 million square kilometres in nine countries and territories.
+
+  Below Iquitos the gradient is very slight, and ocean-going ships can travel more than 3,000 km upstream. Near Manaus the muddy main stem is joined by the dark, acidic Rio Negro, and the two run side by side for several kilometres without mixing. In the wet season the level rises by as much as 9 m (30 ft), flooding the surrounding forest. More than 2,500 species of fish have been identified, along with river dolphins, manatees and giant otters.
+
+  The first European to descend the river was Francisco de Orellana, in 1542. His chronicler reported large towns along the banks, an account that was long dismissed as exaggeration but has been supported by recent archaeology. The indigenous population fell catastrophically as a result of introduced diseases, and suffered again during the rubber boom of 1879–1912. Since the 1970s, road building and cattle ranching have led to the clearance of nearly a fifth of the rainforest.
+Tell me about the Supermarine Spitfire.: |
+  The Supermarine Spitfire is a British single-seat fighter aircraft that was used by the Royal Air Force and many other Allied air forces before, during and after the Second World War. It was designed by R. J. Mitchell around the Rolls-Royce Merlin engine, with a thin elliptical wing that housed eight .303 in (7.7 mm) machine guns. The prototype, K5054, first flew from Eastleigh on 5 March 1936, and the Air Ministry ordered 310 less than three months later. Mitchell died of cancer in 1937, and development continued under his chief draughtsman.
+
+  The airframe proved difficult to mass-produce, and deliveries to No. 19 Squadron did not begin until August 1938. Although the Hurricane was more numerous during the Battle of Britain, and accounted for more enemy aircraft, Spitfire units suffered a lower rate of loss. Pilots praised its handling, but the narrow undercarriage caused frequent accidents on the ground, and its short range limited its value as an escort. The appearance of the Focke-Wulf Fw 190 in 1941 prompted the hurried introduction of the Mk IX, which had a two-stage supercharger.
+
+  A total of 20,351 were built in 24 marks, over the course of which engine power doubled and maximum speed rose from 362 to 454 mph (583 to 731 km/h). The type also served in photo-reconnaissance, and a naval version was known as the Seafire. Around sixty remain airworthy.
+What does a Go HTTP server with a health check look like?: |
+  ```go
+  package main
+
+  import (
+      "encoding/json"
+      "log"
+      "net/http"
+      "time"
+  )
+
+  type status struct {
+      OK     bool    `json:"ok"`
+      Uptime float64 `json:"uptime_seconds"`
+  }
+
+  func main() {
+      started := time.Now()
+      mux := http.NewServeMux()
+      mux.HandleFunc("/health", func(w http.ResponseWriter, r *http.Request) {
+          w.Header().Set("Content-Type", "application/json")
+          err := json.NewEncoder(w).Encode(status{true, time.Since(started).Seconds()})
+          if err != nil {
+              log.Printf("write failed: %v", err)
+          }
+      })
+      server := &http.Server{Addr: ":8080", Handler: mux, ReadTimeout: 5 * time.Second}
+      log.Fatal(server.ListenAndServe())
+  }
+  ```
+
+  Start it with `go run .` and request `/health` on port 8080.
+Explain the Supreme Court case Marbury v. Madison.: |
+  Marbury v. Madison, 5 U.S. 137 (1803), is a decision of the Supreme Court of the United States that established the principle of judicial review. In the last days of his presidency, John Adams had appointed several dozen supporters as justices of the peace. The Senate confirmed them, but a few of the commissions had not been delivered when Thomas Jefferson took office, and the new Secretary of State, James Madison, was instructed to withhold them. One of the appointees, William Marbury, petitioned the Court for an order compelling delivery.
+
+  Chief Justice John Marshall, writing for a unanimous bench, held that the plaintiff had a right to his commission, and that the law must afford him a remedy. However, he went on to find that the section of the Judiciary Act of 1789 under which the suit had been brought purported to enlarge the Court's original jurisdiction beyond the limits set by Article III of the Constitution. A statute that conflicted with the Constitution was void, and it was "emphatically the province and duty of the judicial department to say what the law is". The petition was therefore dismissed.
+
+  Scholars have generally seen the ruling as a political masterstroke, since it asserted a sweeping power while giving the administration no order to defy. Others have noted that Marshall, who had himself been responsible for delivering the commissions, should probably have recused himself. The Court did not strike down another federal law until 1857.
+I think you made a mistake. Isn't Sydney the capital of Australia?: |
+  It's a very common assumption, but no: the capital of Australia is **Canberra**.
+
+  Sydney is the oldest and best-known city, and it is the capital of the state of New South Wales. When the colonies federated in 1901, neither Sydney nor Melbourne would accept the other as the seat of government, so they agreed on a new city in between. Parliament met in Melbourne until Canberra was ready, in 1927.
+
+  Several other countries have done something similar. The capital of Brazil is Brasília rather than Rio de Janeiro, that of Canada is Ottawa rather than Toronto, and that of Turkey is Ankara rather than Istanbul.
+Describe the painting The Night Watch.: |
+  The Night Watch is an oil painting on canvas by the Dutch artist Rembrandt van Rijn, completed in 1642 and now in the Rijksmuseum, Amsterdam. It measures 363 by 437 centimetres, and shows a company of the city's civic guard preparing to march. The work was commissioned for the banqueting hall of the musketeers, and each of the eighteen members portrayed paid a share of the fee according to his prominence.
+
+  Group portraits of this kind normally arranged their sitters in orderly rows. Rembrandt instead depicted them in motion, loading weapons, beating a drum and raising the standard, and used strong contrasts of light and shadow to direct attention to the captain and his lieutenant in the centre. Behind them a girl in a golden dress, who has been interpreted as a kind of mascot, carries a dead chicken at her belt. The popular title dates from the late 18th century, by which time layers of darkened varnish had given the mistaken impression that the scene takes place at night.
+
+  When the picture was moved to the town hall in 1715, strips were cut from all four sides so that it would fit between two doors; its original appearance is known from a small contemporary copy. It was rolled up and hidden during the Second World War, and has been attacked by visitors on three occasions. There is no evidence for the often repeated story that the sitters disliked it and that it ruined the painter's career.
+What is known about malaria and its history?: |
+  Malaria is an infectious disease caused by single-celled parasites of the genus Plasmodium, which are transmitted by the bite of female Anopheles mosquitoes. Symptoms usually begin ten to fifteen days after infection, and include fever, chills, headache and vomiting. The parasites first multiply in the liver and then invade red blood cells, which burst in synchronized waves. Of the five species that regularly infect humans, P. falciparum is responsible for the great majority of deaths, most of them among young children in sub-Saharan Africa.
+
+  The disease was described by ancient Greek and Chinese physicians, and was long attributed to the bad air of marshes. The bark of the cinchona tree was brought to Europe from Peru in the 17th century, and its active ingredient, quinine, was isolated in 1820. Alphonse Laveran, a French army doctor working in Algeria, observed the parasite in 1880, and Ronald Ross demonstrated the role of the mosquito in India seventeen years later.
+
+  A global eradication campaign launched in 1955 succeeded in Europe and North America, but was abandoned elsewhere as resistance to both insecticides and drugs emerged. Mortality fell substantially between 2000 and 2015, owing largely to treated bed nets and to combination therapies based on artemisinin. The World Health Organization nevertheless estimated that there were 249 million cases and 608,000 deaths in 2022. Several inherited blood disorders, such as sickle cell trait, persist because they offer partial protection.
+Give me a short history of the city of Timbuktu.: |
+  Timbuktu is a city in Mali, situated on the southern edge of the Sahara about 20 km (12 mi) north of the Niger River. It began as a seasonal camp of Tuareg herders, and became a permanent settlement early in the 12th century. Its position at the meeting point of the desert caravans and the river trade made it a market for salt, gold, ivory and slaves, and it was annexed by the Mali Empire in the reign of Mansa Musa, who ordered the construction of its principal mosque on his return from Mecca in 1325.
+
+  The town reached the height of its prosperity under the Songhai Empire, which captured it in 1468. Scholars from across the Islamic world taught law, grammar and astronomy in their own homes, and books were said to fetch higher prices than any other merchandise. A Moroccan army equipped with firearms occupied it in 1591, and deported many of the leading families. Thereafter it declined, as commerce shifted to the Atlantic coast.
+
+  In Europe, meanwhile, it had acquired a reputation for fabulous wealth, and the Geographical Society of Paris offered a prize of 10,000 francs to the first traveller who returned with a description. René Caillié, who claimed it in 1828, reported that he had found only "a mass of ill-looking houses, built of earth". France took control in 1893, and held it until independence in 1960. At the 2009 census the population was 54,453.
+How do I get better at running? I can only do about ten minutes now.: |
+  Ten minutes is a great starting point! The most important thing is to slow down: you should be able to speak in full sentences while you run. Most beginners go too fast, get out of breath, and conclude that they're unfit.
+
+  Try three sessions a week, with a rest day in between:
+
+  - **Weeks 1-2:** Run for 5 minutes, walk for 2, and repeat three times.
+  - **Weeks 3-4:** Run for 8 minutes, walk for 2, and repeat three times.
+  - **Weeks 5-6:** Run for 12 minutes, walk for 1, and repeat twice.
+  - **Weeks 7-8:** Run for 25 to 30 minutes without stopping.
+
+  If a week feels too hard, just repeat it. Tired legs are normal, but a sharp pain, or one that changes the way you move, is a reason to stop and rest. And if you have a heart condition or ever feel chest pain or dizziness, please talk to a doctor first.
+Tell me about the song Respect.: |
+  "Respect" is a song written and first recorded by the American soul singer Otis Redding in 1965. It became far better known two years later in a version by Aretha Franklin, who had recently left Columbia Records for Atlantic after six years of modest sales. She had been performing it on stage for some time, and recorded it in New York on February 14, 1967, accompanying herself on piano, with her sisters providing the backing vocals.
+
+  Whereas the original is the plea of a man returning home from work, Franklin's rearrangement turns it into a confident demand. She added a bridge with a tenor saxophone solo, as well as the passage in which the title is spelled out. The track is set in the key of C major, at a moderate tempo of about 115 beats per minute, and lasts for just under two and a half minutes.
+
+  Released as a single in April, it topped the pop chart for two weeks and the R&B chart for eight, and peaked at number ten in the United Kingdom. It earned the singer her first two Grammy Awards, and was quickly adopted as an anthem by both the civil rights and the women's movements. Redding, who was killed in a plane crash that December, joked that the song had been taken away from him. In 2002 the Library of Congress added the recording to its national registry, and Rolling Stone later placed it first on a list of the 500 greatest songs.
+What happened at the eruption of Mount St. Helens?: |
+  Mount St. Helens, a stratovolcano in the Cascade Range of southwestern Washington, had been dormant since the 1850s when a series of small earthquakes began in March 1980. Over the next two months, rising magma pushed the north flank outward at a rate of about 5 feet (1.5 m) per day. The authorities closed the surrounding area, in the face of considerable pressure from property owners and logging companies.
+
+  At 8:32 a.m. on Sunday, May 18, an earthquake of magnitude 5.1 caused the weakened slope to give way in the largest landslide in recorded history. The sudden release of pressure produced a lateral blast that flattened 230 square miles (600 km2) of forest within minutes. A column of ash rose to 80,000 feet, and was deposited across eleven states, while melting glaciers sent mudflows down the Toutle River, destroying 200 homes and 47 bridges. Fifty-seven people were killed, among them a volcanologist who was manning an observation post six miles away. The height of the summit was reduced from 9,677 to 8,363 feet.
+
+  In 1982 Congress set aside 110,000 acres as a national monument, in which the landscape has been left to recover naturally. Ecologists were surprised by the speed with which plants and animals returned. A new lava dome grew in the crater between 2004 and 2008.
+Write a Python decorator that logs how long a function takes, and an exception hierarchy for a small library.: |
+  ```python
+  import functools
+  import logging
+  import time
+
+  __all__ = ["timed", "StoreError", "NotFoundError"]
+
+  logger = logging.getLogger(__name__)
+
+
+  class StoreError(Exception):
+      """Base class of all errors that this package raises."""
+
+
+  class NotFoundError(StoreError, LookupError):
+      def __init__(self, key, *, table=None):
+          super().__init__(key)
+          self.key = key
+          self.table = table
+
+      def __str__(self):
+          if self.table is None:
+              return 'no entry for %r' % (self.key,)
+          return 'no entry for %r in %s' % (self.key, self.table)
+
+
+  def timed(func=None, *, level=logging.DEBUG):
+      """Log the duration of each call.
+
+      Arguments:
+          func -- the function, if the decorator is used without parentheses
+          level -- the logging level (default: DEBUG)
+      """
+      if func is None:
+          return functools.partial(timed, level=level)
+
+      @functools.wraps(func)
+      def wrapper(*args, **kwargs):
+          start = time.perf_counter()
+          try:
+              return func(*args, **kwargs)
+          finally:
+              # This runs even if the call raises.
+              logger.log(level, '%s took %.3f s', func.__name__, time.perf_counter() - start)
+
+      return wrapper
+  ```
+Who was Ashoka?: |
+  Ashoka was the third ruler of the Maurya dynasty, and governed most of the Indian subcontinent from about 268 to 232 BCE, from his capital at Pataliputra (modern Patna). He is known from two very different kinds of source: Buddhist legends, which were written down centuries after his death and often contradict one another, and more than thirty of his own edicts, inscribed on rocks and polished sandstone pillars. The script had been forgotten until it was deciphered by James Prinsep in 1837.
+
+  In the eighth year of his reign he conquered Kalinga, on the east coast. One inscription states that 100,000 people were killed and 150,000 deported, and expresses the king's remorse in terms that have few parallels among ancient monarchs. He afterwards devoted himself to promoting dhamma, a code of conduct that stressed respect for parents, tolerance between sects and kindness to animals. He had wells dug and shade trees planted along the roads, and sent envoys as far as Egypt and Macedonia. According to the chronicles of Sri Lanka, his son and daughter introduced Buddhism to the island.
+
+  The empire disintegrated within fifty years of his death. Some historians have blamed his pacifism, while others point out that he neither disbanded the army nor abolished the death penalty. The lion capital of his pillar at Sarnath was adopted as the emblem of India in 1950.
+How does a transistor work, and who invented it?: |
+  A transistor is a semiconductor device in which a small voltage or current at one terminal controls a much larger current between two others, so that it can serve either as an amplifier or as a switch. The first working example was demonstrated at Bell Laboratories in New Jersey in December 1947 by John Bardeen and Walter Brattain, who pressed two gold contacts against a crystal of germanium. Their supervisor, William Shockley, devised the more robust junction type a month later, and the three shared the Nobel Prize in Physics in 1956.
+
+  Nearly all modern devices are of the field-effect kind, first built in 1959. A metal gate is separated from the underlying silicon by a very thin layer of oxide; when it is charged, it attracts carriers to the surface, and these form a conducting channel between the source and the drain. Because the gate draws almost no current, and because the whole structure can be printed by photolithography, enormous numbers can be placed on a single chip. The Intel 4004 of 1971 contained about 2,300, whereas a current processor may have tens of billions.

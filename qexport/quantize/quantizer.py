@@ -1,6 +1,8 @@
 """Quantizes a model one section at a time. Each section is calibrated on the output of the quantized ones before it."""
 
 import copy
+import functools
+import threading
 from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import Any
@@ -214,19 +216,21 @@ class SectionQuantizer:
                     form = EIGHT_BITS
                 reader = statistics.reads_like.get(role) if statistics.with_hessians else None
                 matrices[stored_name(path)] = module.matrix, form, reader
-        # The widest first: they take longest.
-        widest = sorted(matrices.items(), key=lambda item: -item[1][0].shape[1])
-        inputs = list(dict.fromkeys((reader, form.block) for _, (_, form, reader) in widest if reader))
-        feedback = dict(zip(inputs, in_threads(lambda key: statistics.feedback(*key), inputs), strict=True))
-        statistics.hessians.clear()
+        feedback = functools.cache(statistics.feedback)
+        locks = {(reader, form.block): threading.Lock() for _, form, reader in matrices.values()}
 
-        def round_piece(item: tuple[str, Tensor]) -> QuantizedWeight:
-            _, form, reader = matrices[item[0]]
-            return round_weight(item[1], form, feedback[reader, form.block] if reader else None)
+        def round_piece(piece: tuple[int, str]) -> QuantizedWeight:
+            start, (matrix, form, reader) = piece[0], matrices[piece[1]]
+            with locks[reader, form.block]:
+                fitted = feedback(reader, form.block) if reader else None
+            return round_weight(matrix[start : start + PIECE_ROWS], form, fitted)
 
-        pieces = [(key, rows) for key, (matrix, *_) in widest for rows in matrix.split(PIECE_ROWS)]
-        rounded = list(zip(pieces, in_threads(round_piece, pieces), strict=True))
-        return {key: QuantizedWeight.stacked([part for (of, _), part in rounded if of == key]) for key in matrices}
+        # Every matrix's first piece comes first, the widest before all, so that no thread waits for a feedback.
+        starts = {key: range(0, len(matrix), PIECE_ROWS) for key, (matrix, *_) in matrices.items()}
+        pieces = [(start, key) for key in matrices for start in starts[key]]
+        pieces.sort(key=lambda piece: (piece[0] > 0, -matrices[piece[1]][0].shape[1]))
+        rounded = dict(zip(pieces, in_threads(round_piece, pieces), strict=True))
+        return {key: QuantizedWeight.stacked([rounded[start, key] for start in starts[key]]) for key in matrices}
 
     def _with_constants(
         self, name: str, section: nn.Module, weights: dict[str, QuantizedWeight], given: dict[str, Tensor]

@@ -37,7 +37,7 @@ class Feedback:
         if block:
             places = energy.view(-1, block).sum(1).argsort(stable=True).argsort()
             reverse = reverse[places[reverse // block].argsort(stable=True)]
-        damped = hessian[reverse][:, reverse]
+        damped = hessian.index_select(0, reverse).gather(1, reverse.expand_as(hessian))
         damped.diagonal().copy_(energy[reverse])
         factor, failed = torch.linalg.cholesky_ex(damped)
         if failed:  # rounding in float32 can outweigh the damping when a few inputs dominate

@@ -8,7 +8,6 @@ from qexport.htp.capture import MARKER_STEP, capture, marked_name
 from qexport.htp.interface import Interface
 from qexport.quant_recipes.socs import all_socs
 from qexport.runtime import verify
-from qexport.runtime.comparison import product_error
 from qexport.runtime.session import RunnerSession
 from qexport.runtime.simulation import Simulation
 
@@ -37,12 +36,7 @@ AGREEMENT = 0.02  # between the emulator and the simulation, in the worst row
 @pytest.mark.parametrize("mode", [{}, KV], ids=["hybrid", "kv"])
 def test_each_recipe_runs_as_simulated(recipe, mode, tmp_path):
     model = tiny(recipe)
-    simulation, allowed = Simulation(model), AGREEMENT
-    expected = drive(simulation.session())
-    if steps := product_error(model):  # the HTP's own arithmetic is coarser for these
-        allowed = error(drive(simulation.rounded_otherwise(steps).session()), expected)
-    assert bool(steps) == (recipe == "16a4w")
-    assert error(drive(emulate(model, tmp_path, **mode)), expected) < allowed < 0.06
+    assert error(drive(emulate(model, tmp_path, **mode)), drive(Simulation(model).session())) < AGREEMENT
 
 
 @pytest.mark.parametrize(("soc", "recipe"), [("SA8295", "16a8w"), ("SM8450", "16a4w_block"), ("SM8750", "16a8w")])

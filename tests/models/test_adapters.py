@@ -86,8 +86,7 @@ def test_the_compiled_file_gives_pefts_logits(case, tmp_path):
 
 @pytest.mark.parametrize("saving", [{"save_embedding_layers": False}, {"safe_serialization": False}])
 @pytest.mark.parametrize("case", ["trained rows", "saved tied tables"])
-def test_new_tokens_on_a_large_half_precision_model_however_saved(case, saving, tmp_path, monkeypatch):
-    monkeypatch.setattr(load, "FLOAT32_WEIGHTS", 0)
+def test_new_tokens_on_a_half_precision_model_however_saved(case, saving, tmp_path):
     expected = train(tmp_path, *CASES[case], dtype=torch.bfloat16, **saving)
     assert error(logits(checked(open_both(tmp_path))), expected) < 1e-4
 

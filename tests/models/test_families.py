@@ -171,8 +171,8 @@ def test_every_listed_family_has_a_case():
 def test_family_passes_the_float_check_with_its_folds(family):
     decoder, recipe = Decoder(make_model(family, **CASES[family][0]), CONTEXT), make_recipe("16a16w")
 
-    def folded(name):
-        section = prepared_for_rounding(decoder, name, recipe)
+    def folded(name, *tokens):
+        section = prepared_for_rounding(decoder, name, *tokens, recipe=recipe)
         if isinstance(section, AttentionLayer) and not isinstance(section, Gemma4Layer):
             kv_heads, size = decoder.head_shape(layer_index(name))
             heads = (decoder.config.num_attention_heads, kv_heads, kv_heads)
@@ -259,8 +259,8 @@ def test_a_model_that_the_wrapper_gets_wrong_is_stopped():
 def test_the_float_comparison_reaches_late_positions():
     decoder = Decoder(make_model(), 1024)
 
-    def with_wrong_last_angles(name):
-        section = decoder.section(name)
+    def with_wrong_last_angles(name, *tokens):
+        section = decoder.section(name, *tokens)
         if name == "rope":
             section.angles[1000:] = section.angles[:24]
         return section

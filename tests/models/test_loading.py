@@ -1,6 +1,7 @@
 import json
 import os
 
+import psutil
 import pytest
 import torch
 
@@ -9,6 +10,7 @@ from qexport.checkpoints.source import Source
 from qexport.errors import InputError
 from qexport.models import load, runner_prompt
 from qexport.models.parity import check_parity
+from qexport.models.precision import let_go, mark_mapped
 from qexport.models.sections import Decoder
 from qexport.models.tokenizer import Tokenizer
 
@@ -21,9 +23,9 @@ def loaded(folder, adapter=None):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("float32_up_to", [0, 10**9], ids=["large", "small"])
-def test_sharded_half_precision_computes_in_float32(dtype, float32_up_to, tmp_path, monkeypatch):
-    monkeypatch.setattr(load, "FLOAT32_WEIGHTS", float32_up_to)
+@pytest.mark.parametrize("piece", [1000, 10**9], ids=["in pieces", "whole"])
+def test_sharded_half_precision_computes_in_float32(dtype, piece, tmp_path, monkeypatch):
+    monkeypatch.setattr("qexport.models.products.PIECE_WEIGHTS", piece)
     expected = make_model(tie_word_embeddings=True)
     for weight in expected.parameters():
         weight.data = weight.data.to(dtype).float()
@@ -31,9 +33,32 @@ def test_sharded_half_precision_computes_in_float32(dtype, float32_up_to, tmp_pa
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
     model = loaded(tmp_path)
     assert error(float_logits(model), float_logits(expected)) < 1e-5
-    assert model.model.layers[0].mlp.up_proj.weight.dtype == (torch.float32 if float32_up_to else dtype)
+    assert {weight.dtype for weight in model.parameters() if weight.dim() == 2} == {dtype}
     decoder = Decoder(model, CONTEXT)
     assert check_parity(decoder, decoder.section) < 1e-4
+
+
+def resident_bytes(file):
+    return sum(area.rss for area in psutil.Process().memory_maps() if area.path == str(file))
+
+
+def test_weights_leave_memory_once_they_are_used(tmp_path):
+    file = save_checkpoint(tmp_path, make_model(hidden_size=512, intermediate_size=4096)) / "model.safetensors"
+    model = loaded(tmp_path)
+    assert torch.equal(float_logits(model), float_logits(model))
+    Decoder(model, CONTEXT).section("layers.0")
+    assert resident_bytes(file) < 0.3 * file.stat().st_size
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert resident_bytes(file) > 0.9 * file.stat().st_size
+
+
+def test_a_weight_that_was_changed_in_memory_is_not_read_from_disk_again(checkpoint):
+    model = load.load_base(Source(location=str(checkpoint)))
+    model.lm_head.weight.data.fill_(3.0)
+    mark_mapped(model)
+    for weight in model.parameters():
+        let_go(weight)
+    assert (model.lm_head.weight == 3.0).all()
 
 
 class RunsCode:

@@ -6,6 +6,7 @@ import json
 import os
 
 import pytest
+import pytorch_tokenizers  # noqa: F401  (it crashes if it is first loaded after the emulator has run)
 import sentencepiece
 import tiktoken
 import torch

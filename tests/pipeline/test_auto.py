@@ -21,10 +21,9 @@ pytestmark = pytest.mark.slow
 WITHOUT_FORKS = """
 import sys
 if "qexport" in " ".join(sys.orig_argv[:4]) and "-c" in sys.orig_argv and sys.orig_argv[3].endswith("False)"):
-    from qexport.pipeline.stages import Stages
-    run = Stages.run
-    on_gpu = ("Measure sensitivities", "Quantize", "Tune", "Measure quality", "Sample calibration text")
-    Stages.run = lambda self, name, work, device="cpu": run(self, name, work, "cuda" if name in on_gpu else device)
+    from qexport.pipeline import stages
+    run, on_gpu = stages._on_device, ("Measure sensitivities", "Quantize", "Tune", "Measure quality")
+    stages._on_device = lambda work, to, device: run(work, to, "cuda" if to.stage in on_gpu else device)
 """
 
 

@@ -60,3 +60,22 @@ def test_an_export_survives_each_fault_and_then_finishes(cli, arguments, tmp_pat
     assert not list(tmp_path.iterdir())
     assert cli(*arguments).returncode == 0
     assert use.verify(qexport.Bundle.open(tmp_path / "out"), print).runs[0].file == "model.pte"
+
+
+class KilledError(Exception):
+    pass
+
+
+@pytest.mark.slow
+def test_a_kill_while_compiling_loses_no_finished_shard(bundle, checkpoint, tiny_options, tmp_path):
+    options, stage, events = tiny_options | {"mode": "kv", "shards": 2, "verify": False}, "Compile for SM8750", []
+
+    def kill_after_one_shard(event):
+        if event == qexport.Progress(stage, 2, 4, quantized=True):  # of tracing, two shards and linking
+            raise KilledError
+
+    with pytest.raises(KilledError):
+        qexport.export(checkpoint, "SM8750", out=tmp_path / "out", listener=kill_after_one_shard, **options)
+    again = qexport.export(checkpoint, "SM8750", out=tmp_path / "out", listener=events.append, **options)
+    assert {event.total for event in events if getattr(event, "stage", "") == stage} == {0, 3}
+    assert again.verify().runs[0].layers == 2

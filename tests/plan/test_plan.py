@@ -8,9 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qexport import InputError, plan_export
-from qexport.plan import shards
 from qexport.plan.estimates import section_bytes
-from qexport.plan.planning import host_warnings
 from qexport.quant_recipes.socs import all_socs
 
 from support.strategies import recipes
@@ -110,36 +108,22 @@ def test_shards_are_balanced_by_bytes(configured):
 
 
 @pytest.mark.parametrize(
-    ("shape", "gigabytes", "expected"), [(LLAMA_1B, 64, 1), (LLAMA_3B, 128, 2), (LLAMA_1B, 16, 3), (LLAMA_3B, 32, 4)]
+    ("shape", "gigabytes", "expected"), [(LLAMA_1B, 50, 1), (LLAMA_3B, 100, 2), (LLAMA_1B, 8, 2), (LLAMA_3B, 14, 3)]
 )
 def test_shards_are_as_few_as_the_chip_and_the_host_allow(configured, monkeypatch, shape, gigabytes, expected):
-    monkeypatch.setattr(shards, "total_memory", lambda: gigabytes * 2**30)
+    monkeypatch.setenv("QEXPORT_MEMORY", f"{gigabytes} gb")
     plan = plan_export(configured(**shape), "SM8550")
     assert len(plan.shards) == expected and not plan.warnings
+    assert plan.estimates.least_memory_bytes <= plan.estimates.host_memory_bytes <= gigabytes * 10**9
     if expected > 1:
         fewer = plan_export(plan.model, "SM8550", shards=expected - 1, verify=False)
-        assert fewer.warnings or fewer.estimates.host_memory_bytes > shards.HOST_SHARE * gigabytes * 2**30
+        assert fewer.warnings or fewer.estimates.least_memory_bytes > gigabytes * 10**9
 
 
 def test_the_cache_grows_with_the_context_and_calibration_fills_it(configured):
     plan = plan_export(configured(max_position_embeddings=8192), "SM8550", context=4096, calib_tokens=100)
     assert plan.estimates.cache_bytes == 2 * 2 * 32 * 4096 * 2
     assert plan.calib_tokens == 4096
-
-
-def test_the_memory_of_a_large_file_counts_its_run_on_the_emulator(configured):
-    folder = configured(hidden_size=2048, intermediate_size=2048, num_hidden_layers=80)
-    verified, unverified = (
-        plan_export(folder, "SM8450", shards=8, verify=verify).estimates for verify in (True, False)
-    )
-    assert verified.host_memory_bytes > max(unverified.host_memory_bytes, 4 * verified.file_bytes)
-
-
-def test_a_model_too_large_for_the_host_gets_a_warning(checkpoint):
-    plan = plan_export(checkpoint, "SM8550")
-    huge = plan.estimates.model_copy(update={"host_memory_bytes": 10**18, "disk_bytes": 10**18})
-    memory, disk = host_warnings(plan.model_copy(update={"estimates": huge}))
-    assert "GB of memory" in memory and "GB of disk" in disk
 
 
 @pytest.mark.parametrize(

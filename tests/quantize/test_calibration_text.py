@@ -3,11 +3,10 @@ import pytest
 import qexport
 from qexport.files.textfile import read_corpus
 from qexport.models.tokenizer import Tokenizer
-from qexport.quantize.sampling import sample_windows
+from qexport.quantize.packaged import packaged_corpus
 from qexport.quantize.text import corpus_from_text
 
-from support.checkpoints import make_model, prose
-from support.pipeline import quiet
+from support.checkpoints import prose
 from support.wikitext import local_wikitext
 
 QUICK = {"mode": "kv", "context": 64, "calib_tokens": 128}
@@ -37,12 +36,18 @@ def test_a_bom_and_line_ends_do_not_change_the_text(tmp_path):
     assert read_corpus(tmp_path / "windows.txt", "text") == prose().strip()
 
 
-def test_sampled_text_is_seeded_and_its_held_out_part_differs(tokenizer):
-    first, again, held_out = (
-        sample_windows(make_model(), tokenizer, 300, 128, held, quiet) for held in (False, False, True)
-    )
-    assert first == again != held_out
-    assert [len(window) for window in first] == [128, 128, 44] and first[0][0] == IM_START != first[1][0]
+def test_the_packaged_text_alternates_chats_with_plain_text_and_holds_some_out(tokenizer):
+    corpus = packaged_corpus(tokenizer, 16_384, 1024, "no network")
+    assert [len(window) for window in corpus.windows] == [1024] * 16
+    assert [window[0] == IM_START for window in corpus.windows] == [True, False] * 8
+    seen = tokenizer.decode([token for window in packaged_corpus(tokenizer, 10**6, 64, "").windows for token in window])
+    held_out = [line for line in tokenizer.decode(corpus.held_out).splitlines() if len(line) > 100]
+    assert len(held_out) > 10 and not any(line[:60] in seen for line in held_out)
+
+
+def test_the_packaged_text_is_repeated_only_to_fill_one_window(tokenizer):
+    assert packaged_corpus(tokenizer, 2**18, 1024, "").calibration.tokens < 2**17
+    assert [len(window) for window in packaged_corpus(tokenizer, 2**17, 2**17, "").windows] == [2**17]
 
 
 @pytest.mark.slow
@@ -59,7 +64,7 @@ def test_without_a_download_the_default_falls_back_and_says_so(checkpoint, tmp_p
     (notice,) = [event.text for event in events if isinstance(event, qexport.Notice)]
     assert "WikiText could not be downloaded" in notice
     assert manifest.calibration.source == "sampled" and "wikitext" in manifest.calibration.fallback_reason
-    assert manifest.quality.text == "a held-out part of text that the model sampled itself"
+    assert manifest.quality.text == "a held-out part of the model-written text that qexport carries"
     assert [(run.file, run.prefill_calls, run.first_position) for run in manifest.verification.runs] == [
         ("model.pte", 0, 63)
     ]

@@ -6,8 +6,10 @@ from qexport.artifact.model import R3_WEIGHT, read_header
 from qexport.bundle.manifest import QUANTIZED
 from qexport.host.cache import Entry
 from qexport.models.sections import Decoder
+from qexport.models.threads import threads_per_op
 from qexport.quantize.quantizer import quantize_model
-from qexport.quantize.statistics import Statistics
+from qexport.quantize.rounding import Feedback
+from qexport.quantize.statistics import Observation, Statistics
 from qexport.runtime.simulation import Simulation
 
 from support.checkpoints import make_model
@@ -39,11 +41,11 @@ def test_large_key_channels_cost_an_8_bit_cache_nothing(family):
 
 
 def test_the_first_token_weighs_most_where_keys_and_values_are_made():
-    statistics, rows = Statistics(with_hessians=True), torch.eye(4)[None]
-    statistics.start_window(1024)
+    statistics, seen, rows = Statistics(with_hessians=True), Observation(1024), torch.eye(4)[None]
     for _ in range(2):  # two calls of one window
-        statistics.add_input("q_proj", rows.clone())
-        statistics.add_input("gate_proj", rows.clone())
+        seen.add_input("q_proj", rows.clone())
+        seen.add_input("gate_proj", rows.clone())
+    statistics.add([seen])
     assert statistics.hessians["q_proj"].diagonal().tolist() == [257, 2, 2, 2]
     assert statistics.hessians["gate_proj"].diagonal().tolist() == [17, 2, 2, 2]
 
@@ -81,3 +83,52 @@ def test_an_interrupted_run_goes_on_from_its_last_layer_with_the_same_result():
     assert read_header(resumed.folder / QUANTIZED) == read_header(whole.folder / QUANTIZED)
     torch.testing.assert_close(*(load_file(entry.folder / QUANTIZED) for entry in (resumed, whole)), atol=0, rtol=0)
     assert sorted(path.name for path in resumed.folder.iterdir()) == [QUANTIZED, f"{QUANTIZED}.sha256"]
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr("qexport.models.products.PIECE_WEIGHTS", 4000)
+    monkeypatch.setattr("qexport.quantize.quantizer.PIECE_ROWS", 40)
+    monkeypatch.setattr("qexport.quantize.statistics.PANEL", 24)
+
+
+def test_the_result_is_the_same_on_any_number_of_cores(small_pieces, monkeypatch):
+    model, files = make_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=1), []
+    for count in (1, 3):
+        monkeypatch.setenv("OMP_NUM_THREADS", str(count))
+        with threads_per_op(count):
+            files.append(quantize(model, "16a4w", context=256).path.read_bytes())
+    assert files[0] == files[1]
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_a_model_in_pieces_is_as_close_to_float_with_either_library(onednn, request, monkeypatch):
+    model = make_model(num_hidden_layers=1)
+    whole = simulated_error(model, "16a16w")
+    request.getfixturevalue("small_pieces")
+    monkeypatch.setattr("qexport.models.products.USE_ONEDNN", onednn)
+    assert len(Decoder(model, CONTEXT).vocabulary_pieces) == 6
+    assert simulated_error(model, "16a16w") < 1.2 * whole < 0.01
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_a_hessian_from_panels_is_the_plain_product(onednn, small_pieces, monkeypatch):
+    monkeypatch.setattr("qexport.models.products.USE_ONEDNN", onednn)
+    rows, statistics, seen = torch.randn(1, 200, 60), Statistics(with_hessians=True), Observation(0)
+    seen.add_input("o_proj", rows)
+    statistics.add([seen, seen])
+    expected = Feedback.from_hessian(2 * rows[0].T @ rows[0])
+    torch.testing.assert_close(statistics.feedback("o_proj").carry, expected.carry, atol=1e-4, rtol=0)
+
+
+def test_a_projection_with_a_huge_input_gets_8_bits_in_place_of_4_per_channel():
+    model = make_model()
+    mlp, token = model.model.layers[0].mlp, calibration_windows()[0][0]
+    direction = model.model.embed_tokens.weight.data[token].zero_()
+    direction[0] = 1000.0  # only this token has much of channel 0 after the norm
+    mlp.gate_proj.weight.data[0].zero_()[0], mlp.up_proj.weight.data[0].zero_()[0] = 1.0, 1.0
+    for part in (mlp.gate_proj, mlp.up_proj):
+        part.weight.data[1:] *= 0.1
+    sections = quantize(model, "16a4w").header.sections
+    wide = [(name, key) for name in ("layers.0", "layers.1") for key, bits in sections[name].bits.items() if bits == 8]
+    assert wide == [("layers.0", "mlp.down_proj")]

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.xdist_group("lowering")
 
 @pytest.mark.slow
 def test_a_large_model_gets_a_decode_step_and_an_excerpt(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(verify, "LARGE_MODEL", 1000)
+    monkeypatch.setattr("qexport.plan.checks.LARGE_MODEL", 1000)
     target = make_target(tiny(), weight_sharing=True, shards=(1, 1))
     runs = verify.verify(compile_file(tiny(), target, tmp_path), tiny(), target, tokenizer, quiet).runs
     assert [(run.file, run.layers, run.prefill_calls) for run in runs] == [("twin", 2, 0), ("excerpt", 1, 1)]
@@ -130,7 +130,9 @@ def test_one_wrong_row_is_found_and_the_allowance_is_recorded(emulator):
 
 
 def test_noise_cannot_excuse_everything(emulator, monkeypatch):
-    monkeypatch.setattr("qexport.runtime.comparison.product_error", lambda model: 10_000)
+    monkeypatch.setattr(
+        "qexport.runtime.simulation._unrounded", lambda name, values, encoding: encoding.clip(values) / 2
+    )
     run = compare(emulator, emulator.interface, random_tokens(64), "model.pte")
     assert run.logits_allowance == run.cache_allowance == LARGEST_ALLOWANCE
 

@@ -1,6 +1,7 @@
 """A checkpoint as an export plans, opens and checks it, in the test's own process."""
 
 import qexport
+from qexport.models.sections import Decoder
 from qexport.pipeline.checkpoint import open_checkpoint
 
 from support.pipeline import CONTEXT
@@ -16,4 +17,4 @@ def opened(model, **options):
 
 def checked(checkpoint):
     """The float model that would be quantized, once it has passed the float check."""
-    return checkpoint.checked_decoder(CONTEXT, lambda decoder, name: decoder.section(name)).model
+    return checkpoint.checked_decoder(CONTEXT, Decoder.section).model

@@ -1,0 +1,52 @@
+"""Forks side by side."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from qexport.errors import QexportError
+from qexport.host.tasks import Task, needed_for, next_task, run_tasks
+
+from support.processes import wait_for
+
+
+def task(work=None, **settings):
+    return Task(stage="Test", work=work or time.time, **settings)
+
+
+def test_two_tasks_run_at_once_and_a_third_after_them(tmp_path):
+    def meet(own, other):
+        (tmp_path / own).touch()
+        wait_for((tmp_path / other).exists)
+        (tmp_path / f"{own} done").touch()
+
+    pair = [task(lambda: meet("a", "b")), task(lambda: meet("b", "a"))]
+    last = task(lambda: (tmp_path / "seen").write_text(str(len(list(tmp_path.iterdir())))), after=pair)
+    list(run_tasks(needed_for([last]), cores=3, memory=0))
+    assert (tmp_path / "seen").read_text() == "4"
+
+
+def test_a_task_starts_only_with_a_core_and_its_memory():
+    running, large, small, filler = task(memory=6), task(memory=5), task(memory=4), task(memory=1, fills_gaps=True)
+    assert next_task([large, small], [running], 2, 10) is small
+    assert next_task([large], [running], 2, 10) is None
+    assert next_task([small, filler], [running], 1, 10) is filler
+    assert next_task([small], [filler], 1, 10) is small
+    assert next_task([large], [], 2, 1) is large  # it fits nowhere, and runs alone
+
+
+def test_what_only_finished_tasks_wait_for_is_not_run():
+    first, shared = task(), task()
+    goals = [task(after=[first, shared], done=True), task(after=[shared])]
+    assert needed_for(goals) == [shared, goals[1]]
+
+
+def test_a_crash_ends_the_others():
+    before = psutil.Process().children()
+    tasks = [task(lambda: time.sleep(600)), task(lambda: os.kill(os.getpid(), signal.SIGKILL))]
+    with pytest.raises(QexportError, match="lack of memory"):
+        list(run_tasks(tasks, cores=2, memory=0))
+    assert psutil.Process().children() == before

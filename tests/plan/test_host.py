@@ -1,0 +1,89 @@
+"""What a plan asks of the host: memory, cores and time."""
+
+import re
+import shlex
+
+import pytest
+
+from qexport import InputError, plan_export
+from qexport.api import run_plan
+from qexport.host import cores, memory
+from qexport.plan.host import host_warnings
+
+DEEP = {"hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 80}
+WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "max_position_embeddings": 32_768}
+
+
+def test_the_memory_of_a_large_file_counts_its_run_on_the_emulator(configured):
+    folder = configured(**DEEP)
+    verified, unverified = (
+        plan_export(folder, "SM8450", shards=16, verify=verify).estimates for verify in (True, False)
+    )
+    assert verified.least_memory_bytes > max(unverified.least_memory_bytes, verified.file_bytes)
+
+
+def test_a_host_that_is_short_just_now_gets_warnings(checkpoint, monkeypatch):
+    monkeypatch.setenv("QEXPORT_MEMORY", "1000000GB")
+    plan = plan_export(checkpoint, "SM8550")
+    huge = plan.estimates.model_copy(update={"least_memory_bytes": 10**14, "disk_bytes": 10**18})
+    short_memory, short_disk = host_warnings(plan.model_copy(update={"estimates": huge}))
+    assert "GB of memory" in short_memory and "GB of disk" in short_disk
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "limit", "expected"),
+    [
+        (WIDE, {"soc": "SM8550", "shards": 1}, "6GB", "--shards"),
+        (WIDE, {"soc": "SM8550", "context": 32_768}, "5GB", "--context 1024"),
+        (DEEP, {"soc": "SM8450"}, "5GB", "--"),
+    ],
+)
+def test_an_export_that_cannot_fit_is_refused_with_flags_that_do(
+    configured, monkeypatch, shape, options, limit, expected
+):
+    monkeypatch.setenv("QEXPORT_MEMORY", limit)
+    plan = plan_export(configured(**shape), **options)
+    with pytest.raises(InputError, match=f"this host allows {limit[0]}.0 GB. It would fit with .*{expected}") as caught:
+        run_plan(plan, listener=pytest.fail)
+    assert host_warnings(plan)[0] == str(caught.value)
+
+    words = shlex.split(
+        re.search(r"fit with (.*)\. To try", str(caught.value))[1].replace("--no-verify", "--verify no")
+    )
+    advised = {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
+    assert not any("allows" in warning for warning in host_warnings(plan_export(plan.model, **options | advised)))
+
+
+def test_where_nothing_fits_no_flag_is_promised(configured, monkeypatch):
+    monkeypatch.setenv("QEXPORT_MEMORY", "1GB")
+    assert "No flag makes it fit" in host_warnings(plan_export(configured(**WIDE), "SM8550"))[0]
+
+
+def test_a_containers_limits_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "LIMIT_FILES", [tmp_path / "memory.max"])
+    monkeypatch.setattr(cores, "QUOTA_FILE", tmp_path / "cpu.max")
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert memory.total_memory() > 10**9 and cores.cores() >= 1
+    (tmp_path / "memory.max").write_text("1000000000\n")
+    (tmp_path / "cpu.max").write_text("50000 100000\n")
+    assert (memory.total_memory(), memory.allowed_memory(), cores.cores()) == (10**9, 8 * 10**8, 1)
+
+
+def test_a_limit_that_is_no_size_is_named(checkpoint, monkeypatch):
+    monkeypatch.setenv("QEXPORT_MEMORY", "1,5GB")
+    with pytest.raises(InputError, match="QEXPORT_MEMORY is '1,5GB'"):
+        plan_export(checkpoint, "SM8550")
+
+
+def test_the_predicted_time_follows_the_work_and_the_cores(configured, monkeypatch):
+    monkeypatch.setenv("QEXPORT_MEMORY", "100GB")
+    folder = configured(**WIDE)
+
+    def seconds(count=2, **options):
+        monkeypatch.setenv("OMP_NUM_THREADS", str(count))
+        return plan_export(folder, "SM8550", **options).estimates.seconds
+
+    assert seconds(8) < seconds() < seconds(1)
+    assert seconds(verify=False) < seconds() < min(seconds(calib_tokens=65_536), seconds(tune=65_536))
