@@ -4,6 +4,7 @@ python benchmarks/speed.py CALIBRATION.txt EVALUATION.txt WORK_DIR [PART ...]
 
 peer:     ExecuTorch's exporter, and qexport on the same work, on its default export, and on that without a network
 kills:    the default export, killed once as it rounds and once as it compiles
+auto:     `--recipe auto --max-size 120MB`, against the default export
 1.7b:     the default export of SmolLM2-1.7B, against that of the 135M
 llama-3b, gemma-1b, gemma-1b-v69: random weights in those shapes, under a memory limit
 chips:    four chips in one batch, and that batch again
@@ -29,7 +30,8 @@ PEER = [sys.executable, Path(__file__).with_name("executorch_exporter.py")]
 CHAT = Path(__file__).with_name("chat.txt")
 CHIPS = ["SM8550", "SM8650", "SM8750", "SM8850"]
 # Random weights have no quality to measure, and neither stage that reads text sets the peak.
-SHORT_TEXTS = ["--calib-tokens", 2048, "--eval-tokens", 1024]
+SHORT_TEXTS = ["--calib-tokens", 1024, "--eval-tokens", 256]
+SAME_WORK = ["--recipe", "16a8w", "--no-verify", "--calib-tokens", 2048]
 
 
 class Benchmark:
@@ -63,7 +65,7 @@ class Benchmark:
         ours = {
             "default": self.default,
             "offline": self.export("offline", self.small[:-2], HF_HUB_OFFLINE="1"),
-            "same-work": self.export("same-work", [*self.small, "--recipe", "16a8w", "--no-verify", *SHORT_TEXTS]),
+            "same-work": self.export("same-work", [*self.small, *SAME_WORK]),
         }
         folder = self.work / "executorch"
         subprocess.run([*PEER, "prepare", folder], check=True, capture_output=True)
@@ -88,6 +90,10 @@ class Benchmark:
         compiling = run(command, self.work, "killed", kill=("✓ Quantize", stages["Compile for SM8550"] / 2))
         total = rounding.seconds + compiling.seconds + run(command, self.work, "killed").seconds
         print(f"two kills: {total:.0f} s, so each costs {(total - whole) / 2 / whole:.2f} of the export", flush=True)
+
+    def auto(self):
+        cost = self.export("auto", [*self.small, "--recipe", "auto", "--max-size", "120MB"])
+        print(f"auto to the default: time {cost.seconds / self.default.seconds:.1f}", flush=True)
 
     def large(self):
         qexport.plan_export("smollm2_1_7b", "SM8550").source.folder()
@@ -127,6 +133,7 @@ class Benchmark:
 PARTS = {
     "peer": Benchmark.peer,
     "kills": Benchmark.kills,
+    "auto": Benchmark.auto,
     "1.7b": Benchmark.large,
     "llama-3b": lambda benchmark: benchmark.shape("llama-3b", LLAMA_3_2_3B, "SM8750", "14GB"),
     "gemma-1b": lambda benchmark: benchmark.shape("gemma-1b", GEMMA_3_1B, "SM8750", "8GB"),

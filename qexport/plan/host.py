@@ -22,15 +22,16 @@ from qexport.quant_recipes.recipe import Recipe
 from qexport.runner import Target
 
 SHORT_CONTEXT = 1024
+ROOM_PER_CORE = 0.55  # of the largest task; most have one method where that has two
 
 
 def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> Estimates:
     sizes, tasks = sizes_of(model, recipe, target), _tasks(model, recipe, target, work)
     least = _least_memory(model, recipe, target, work)
-    # Few tasks are as large as the largest, so each further core gets room for half of it.
-    wanted = min(max(tasks) * (cores() + 1) // 2, sum(sorted(tasks)[-cores() - 1 :]))
+    report = memory.report_bytes(model, work) * work.verify
+    wanted = report + min(int(max(tasks) * max(1, ROOM_PER_CORE * cores())), sum(sorted(tasks)[-cores() :]))
     peak = max(least, min(WORKER_BYTES + wanted, allowed_memory()))
-    side_by_side = max(1, (peak - WORKER_BYTES) * sum(tasks) / sum(task**2 for task in tasks))
+    side_by_side = max(1, (peak - WORKER_BYTES - report) * sum(tasks) / sum(task**2 for task in tasks))
     weights = sizes.file_bytes // (1 if target.weight_sharing else len(target.methods))
     return Estimates(
         **dict(sizes),
@@ -44,18 +45,19 @@ def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload
 
 
 def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> list[int]:
-    """The memory of each task that follows quantization."""
+    """The memory of each task of compiling and verifying."""
     tasks = [memory.tracing_bytes(model), *memory.compiler_bytes(model, recipe, target, len(target.methods))]
     if not work.verify:
         return tasks
     for check in checks_of(target, model.weights):
         twin = [] if check.file == "model.pte" else memory.compiler_bytes(model, recipe, check.target.twin(), 1)
         tasks += [*twin, memory.check_bytes(model, recipe, check)]
-    return [*tasks, memory.report_bytes(model, work)]
+    return tasks
 
 
 def _least_memory(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> int:
-    return WORKER_BYTES + max(memory.quantizing_bytes(model, work), *_tasks(model, recipe, target, work))
+    report = memory.report_bytes(model, work) * work.verify
+    return WORKER_BYTES + max(memory.quantizing_bytes(model, work), report, *_tasks(model, recipe, target, work))
 
 
 def check_memory(plan: Plan) -> None:

@@ -14,11 +14,9 @@ WORKER_BYTES = 1_000_000_000  # the libraries, which all forks share
 FORK_BYTES = 150_000_000
 TOKENS_AT_ONCE = 8192  # that the quality report takes through a layer
 LOGITS_AT_ONCE = 2**25
-COMPILER_BYTES_PER_WEIGHT = 2.3  # for each method
-COMPILER_BYTES_PER_HEAD = 400_000  # of each layer, for each method
-CONTEXT_COPIES = 4  # QNN and ExecuTorch hold a finished context this many times as they hand it over
+# For each method: a weight, a byte of the finished context, and a head of a layer.
+COMPILER_BYTES_PER_WEIGHT, COMPILER_BYTES_PER_BYTE, COMPILER_BYTES_PER_HEAD = 2.2, 2, 300_000
 EMULATOR_BYTES_PER_FILE_BYTE = 2.2
-TRACING_BYTES_PER_WEIGHT = 8  # of one layer
 
 
 class Workload(NamedTuple):
@@ -48,17 +46,18 @@ def shard_weights(model: Architecture, target: Target) -> list[int]:
 
 def compiler_bytes(model: Architecture, recipe: Recipe, target: Target, methods: int) -> list[int]:
     """Of each shard. This is QNN's own need, and the floor of an export's."""
-    contexts = _context_bytes(model, recipe, target, methods)
-    return [
-        FORK_BYTES
-        + CONTEXT_COPIES * context
-        + methods * int(COMPILER_BYTES_PER_WEIGHT * weights + COMPILER_BYTES_PER_HEAD * layers * model.heads)
-        for layers, weights, context in zip(target.shards, shard_weights(model, target), contexts, strict=True)
-    ]
+    shards = zip(shard_weights(model, target), _context_bytes(model, recipe, target, 1), target.shards, strict=True)
+    each_method = (
+        COMPILER_BYTES_PER_WEIGHT * weights
+        + COMPILER_BYTES_PER_BYTE * context
+        + COMPILER_BYTES_PER_HEAD * layers * model.heads
+        for weights, context, layers in shards
+    )
+    return [FORK_BYTES + int(methods * size) for size in each_method]
 
 
 def tracing_bytes(model: Architecture) -> int:
-    return 2 * FORK_BYTES + TRACING_BYTES_PER_WEIGHT * model.layer_weights
+    return 2 * FORK_BYTES + 2 * model.layer_weights
 
 
 def linking_bytes(model: Architecture, recipe: Recipe, target: Target) -> int:
@@ -81,9 +80,8 @@ def report_bytes(model: Architecture, work: Workload) -> int:
     tokens = max(work.context, min(work.eval_tokens, TOKENS_AT_ONCE))
     threads = min(cores(), tokens // work.context)
     each = _cache_bytes(model, work.context) + 3 * _logits_bytes(model)
-    return (
-        FORK_BYTES + _merged_bytes(model, work) + _simulation_bytes(model) + 8 * tokens * model.width + threads * each
-    )
+    weights = _merged_bytes(model, work) + _simulation_bytes(model) + 3 * _table(model) // 2
+    return 3 * FORK_BYTES + weights + 8 * tokens * model.width + threads * each
 
 
 def quantizing_bytes(model: Architecture, work: Workload) -> int:
@@ -91,12 +89,13 @@ def quantizing_bytes(model: Architecture, work: Workload) -> int:
     threads = min(cores(), work.calib_tokens // work.context)
     inputs = 4 * (model.mlp_width + 3 * model.width) * work.context * threads
     layer = 8 * model.layer_weights + 4 * 4 * model.mlp_width**2 + inputs + 12 * work.calib_tokens * model.width
-    peaks = [layer, 2 * _table(model) + (2 + min(threads, 4)) * _logits_bytes(model)]
+    head = 4 * _table(model) + (4 + min(threads, 4)) * _logits_bytes(model)
+    peaks = [layer + _table(model), head, model.weights + _table(model)]  # the last as the sections are joined
     if work.chooses_mix:  # the float head, and every layer's input
         peaks.append(max(layer, 8 * _table(model)) + 4 * work.calib_tokens * model.width * model.layers)
     if work.tune:  # all integers, and a window's logits with their gradients
         peaks.append(layer + model.weights + _table(model) + 8 * 4 * min(work.context, 1024) * model.vocabulary)
-    return 4 * FORK_BYTES + _merged_bytes(model, work) + max(peaks)
+    return 8 * FORK_BYTES + _merged_bytes(model, work) + max(peaks)
 
 
 def _table(model: Architecture) -> int:

@@ -17,8 +17,8 @@ from qexport.quant_recipes.recipe import WeightFormat
 DAMPING = 0.01  # of the Hessian's mean diagonal
 PANEL = 128  # columns between two matrix-sized updates
 ROWS = 1024  # rows searched at once, so that they stay in the CPU's cache
-# At this range of the inputs, in lengths of a usual token's, dropped bits cost as much as 4 bits per channel do.
-LOUDEST_INPUT = 50
+# From this range of the inputs on, in lengths of a usual token's, dropped bits add half to the error of 4 bits.
+LOUDEST_INPUT = 40
 STEP_CHANGES = (1, 0, -1, -2, -3, -4)  # tried on the smallest step that clips nothing
 
 

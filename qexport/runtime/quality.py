@@ -12,15 +12,15 @@ from qexport.errors import GateError
 from qexport.events import Advance
 from qexport.models.chat import Passage, shown
 from qexport.models.slots import HOST_CALL, head_call
-from qexport.models.threads import Item, Result, in_rounds, in_threads
+from qexport.models.threads import in_rounds, in_threads
 from qexport.models.tokenizer import Tokenizer
 from qexport.plan.memory import TOKENS_AT_ONCE
 from qexport.quantize.unseen import Prompt
+from qexport.runtime import samples
 from qexport.runtime.advice import Advice
-from qexport.runtime.session import FloatSession, Session, greedy
-from qexport.runtime.simulation import Memory, Simulation
+from qexport.runtime.session import FloatSession, Session
+from qexport.runtime.simulation import Simulation
 
-ANSWER_TOKENS = 24
 LOOP_TOKENS = 12
 HIGH_KL = 0.15
 POSITION_BAND = 512
@@ -63,14 +63,10 @@ def compare_simulation(
         advance(first, len(passages))
         read = list(zip(some, simulation.read([passage.tokens for passage in some]), strict=True))
         for items in in_rounds(read):
-            scores += _for_each(reference, score, items)
+            # A float model that is copied to a GPU a module at a time serves one thread only.
+            scores += in_threads(score, items) if reference.device == "cpu" else map(score, items)
             advance(len(scores), len(passages))
     return _summary(scores, text, "sim")
-
-
-def _for_each(reference: FloatSession, work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
-    """A float model that is copied to a GPU a module at a time serves one thread only."""
-    return in_threads(work, items) if reference.device == "cpu" else list(map(work, items))
 
 
 def _summary(scores: list[Tensor], text: str, backend: str) -> Quality:
@@ -123,32 +119,16 @@ def with_answers(
     """Answer each prompt that leaves room for a loop to show."""
     prompts = [prompt for prompt in prompts if len(prompt.tokens) + LOOP_TOKENS <= reference.context]
     asked, stops = [prompt.tokens for prompt in prompts], set(tokenizer.stop_tokens())
-    exact = _for_each(reference, lambda tokens: list(greedy(copy.copy(reference), tokens, ANSWER_TOKENS, stops)), asked)
-    rounded = _simulated_answers(simulation, asked, stops)
+    exact, rounded = (
+        samples.answers(step, asked, reference.context, stops)
+        for step in (samples.float_steps(reference, asked), samples.simulated_steps(simulation, asked))
+    )
     answers = [
         Answer(prompt=prompt.text, float_answer=shown(tokenizer, first), quantized_answer=shown(tokenizer, second))
         for prompt, first, second in zip(prompts, exact, rounded, strict=True)
     ]
     loops = any(is_loop(second) and not is_loop(first) for first, second in zip(exact, rounded, strict=True))
     return quality.model_copy(update={"answers": answers, "loops": loops})
-
-
-def _simulated_answers(simulation: Simulation, prompts: list[list[int]], stops: set[int]) -> list[list[int]]:
-    """Greedy, and all in step, so that each pass through the weights serves them all."""
-    model, head = simulation.model, simulation.section("head")
-    limits = [min(ANSWER_TOKENS, model.decoder.context - len(prompt)) for prompt in prompts]
-    memories = [Memory(model, len(prompt) + ANSWER_TOKENS, simulation.device) for prompt in prompts]
-    answers: list[list[int]] = [[] for _ in prompts]
-    unread = dict(enumerate(prompts))
-    while unread:
-        read = simulation.read(list(unread.values()), memories=[memories[index] for index in unread])
-        last = torch.cat([states[:, -1:] for wires in read for states in wires.values()], 1)
-        chosen, unread = zip(unread, head(last)[0][0].argmax(-1).tolist(), strict=True), {}
-        for index, token in chosen:
-            if token not in stops:
-                answers[index].append(token)
-                unread |= {index: [token]} if len(answers[index]) < limits[index] else {}
-    return answers
 
 
 def is_loop(tokens: list[int]) -> bool:

@@ -5,7 +5,8 @@ import pytest
 from qexport.artifact import host
 from qexport.models.chat import Passage, shown
 from qexport.quantize.unseen import Prompt
-from qexport.runtime import quality, simulation
+from qexport.runtime import quality, samples, simulation
+from qexport.runtime.samples import ANSWER_TOKENS
 from qexport.runtime.session import FloatSession, greedy
 from qexport.runtime.simulation import Simulation
 
@@ -67,5 +68,16 @@ def test_the_report_a_layer_at_a_time_is_that_of_a_session(tokenizer, monkeypatc
     prompts = [Prompt("", random_tokens(count, count)) for count in (5, 50, 17)]
     answers = quality.with_answers(measured, reference, fast, tokenizer, prompts).answers
     stops = set(tokenizer.stop_tokens())
-    alone = (list(greedy(fast.session(), prompt.tokens, quality.ANSWER_TOKENS, stops)) for prompt in prompts)
-    assert [answer.quantized_answer for answer in answers] == [shown(tokenizer, tokens) for tokens in alone]
+    for session, given in [(reference, "float_answer"), (fast.session(), "quantized_answer")]:
+        alone = (list(greedy(session, prompt.tokens, ANSWER_TOKENS, stops)) for prompt in prompts)
+        assert [getattr(answer, given) for answer in answers] == [shown(tokenizer, tokens) for tokens in alone]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [{"model_type": "gemma2", "head_dim": 32, "sliding_window": 8}, {"model_type": "lfm2", "full_attn_idxs": [1]}],
+)
+def test_padding_changes_no_float_answer(family):
+    reference, prompts = FloatSession(make_model(**family), CONTEXT), [random_tokens(count) for count in (3, 20)]
+    alone = [list(greedy(reference, prompt, ANSWER_TOKENS, set())) for prompt in prompts]
+    assert samples.answers(samples.float_steps(reference, prompts), prompts, CONTEXT, ()) == alone
