@@ -1,4 +1,4 @@
-"""The export pipeline, as the worker runs it: text, quantize, lower, verify, measure, bundle."""
+"""The export pipeline, as the worker runs it: text, quantize, then lower, verify and measure at once, and bundle."""
 
 import shutil
 from dataclasses import replace
@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from qexport.bundle.budget import check_size
-from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, ExportSettings, Manifest, ModelRecord
+from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, ExportSettings, Manifest, ModelRecord, Quality
 from qexport.bundle.publishing import seal
+from qexport.bundle.verification import Verification
 from qexport.events import Event, Listener, Progress
 from qexport.host.cache import Entry, digest
 from qexport.host.versions import library_versions
-from qexport.pipeline.checkpoint import fetch_checkpoint
+from qexport.pipeline.checkpoint import Checkpoint, fetch_checkpoint
 from qexport.pipeline.compilation import Compiling
 from qexport.pipeline.gpu import resolve_device
 from qexport.pipeline.measurement import judge_quality, measuring
@@ -23,6 +24,7 @@ from qexport.pipeline.tokenizer import ship_tokenizer, with_logits_scale
 from qexport.plan.memory import WORKER_BYTES
 from qexport.plan.plan import Plan
 from qexport.plan.speed import simulated_speed
+from qexport.quantize.text import Corpus
 from qexport.runtime.verify import verification_of
 
 
@@ -44,17 +46,8 @@ def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
     stages.listener = partial(_send_as_quantized, listener)
     stages.warnings += widened_projections(plan, quantized)
     compiling = Compiling(stages, plan, quantized, runner_setup.stop_tokens)
-    verification, quality = None, None
-    if plan.verify:
-        checks, report = compiling.checks(checkpoint), measuring(stages, plan, checkpoint, quantized, corpus)
-        stages.finish([compiling.file, *checks, report])
-        verification = verification_of([check.result() for check in checks], plan)
-    else:
-        stages.finish([compiling.file])
-    compiling.clean_up()
+    verification, quality = _compile_and_check(stages, plan, checkpoint, corpus, compiling)
     compilation = compiling.file.result()
-    if plan.verify:
-        quality = judge_quality(stages, plan, quantized, report.result())
 
     folder.mkdir(parents=True)
     for path in list(tokenizer.folder.iterdir()):
@@ -91,6 +84,19 @@ def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
     if plan.max_size is not None:
         check_size(manifest, plan.max_size)
     return manifest
+
+
+def _compile_and_check(
+    stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus, compiling: Compiling
+) -> tuple[Verification | None, Quality | None]:
+    checks = compiling.checks(checkpoint) if plan.verify else []
+    reports = [measuring(stages, plan, checkpoint, compiling.quantized, corpus)] if plan.verify else []
+    stages.finish([compiling.file, *checks, *reports])
+    compiling.clean_up()
+    if not plan.verify:
+        return None, None
+    verification = verification_of([check.result() for check in checks], plan)
+    return verification, judge_quality(stages, plan, compiling.quantized, reports[0].result())
 
 
 def _send_as_quantized(listener: Listener, event: Event) -> None:

@@ -16,9 +16,8 @@ MOST_CORES = 16
 def cores() -> int:
     if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(chosen):
         return min(int(chosen), MOST_CORES)
-    counts = [MOST_CORES, psutil.cpu_count(logical=False) or MOST_CORES]
-    if hasattr(os, "sched_getaffinity"):  # a plan can also be made on macOS and Windows
-        counts.append(len(os.sched_getaffinity(0)))
+    # A plan can also be made on macOS and Windows.
+    counts = [MOST_CORES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     quota, _, period = QUOTA_FILE.read_text().partition(" ") if QUOTA_FILE.is_file() else ("max", "", "")
     return min(counts if quota == "max" else [*counts, math.ceil(int(quota) / int(period))])
 

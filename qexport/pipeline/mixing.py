@@ -27,7 +27,7 @@ KL_SHARE, SIZE_SHARE = 0.9, 0.998
 def find_sensitivities(stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus) -> Sensitivities:
     entry = stages.entry("sensitivities", plan.quantization_identity(checkpoint.identity), corpus.windows)
     work = partial(_measure, plan, checkpoint, corpus)
-    return stages.cached("Measure sensitivities", entry, Sensitivities, work, device=plan.device)
+    return stages.result_of(stages.pending("Measure sensitivities", entry, Sensitivities, work, device=plan.device))
 
 
 def _measure(plan: Plan, checkpoint: Checkpoint, corpus: Corpus, advance: Advance) -> Sensitivities:
@@ -60,8 +60,7 @@ def choose_mix(
             return mix.predicted_kl, 0.0
         trial = with_mix(plan, mix.recipe)
         quantized, _ = finished_quantization(stages, trial, checkpoint, corpus)
-        stages.finish([report := measuring(stages, trial, checkpoint, quantized, corpus)])
-        return mix.predicted_kl, report.result().quality.kl
+        return mix.predicted_kl, stages.result_of(measuring(stages, trial, checkpoint, quantized, corpus)).quality.kl
 
     if plan.max_size is None:
         mix = _settle(stages, chooser.fastest_within, kl, plan.max_kl, KL_SHARE)

@@ -34,7 +34,7 @@ def finished_quantization(
         return rounded, None
     tuned = stages.entry("tuned", rounded.key, plan.tune, corpus.model_dump(exclude={"windows"}))
     work = partial(_tune, plan, checkpoint, corpus, rounded, tuned)
-    tuning = stages.cached("Tune", tuned, Tuning, work, needs=QUANTIZED, device=plan.device)
+    tuning = stages.result_of(stages.pending("Tune", tuned, Tuning, work, needs=QUANTIZED, device=plan.device))
     return tuned if tuning.kept else rounded, tuning
 
 

@@ -49,16 +49,7 @@ class Stages:
         self._took(name, began)
         return result
 
-    def cached(
-        self,
-        name: str,
-        entry: Entry,
-        model: type[Model],
-        work: Callable[[Reporter], Model],
-        needs: str | None = None,
-        device: str = "cpu",
-    ) -> Model:
-        pending = self.pending(name, entry, model, work, needs, device)
+    def result_of(self, pending: Pending[Model]) -> Model:
         self.finish([pending])
         return pending.result()
 

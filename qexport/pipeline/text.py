@@ -28,7 +28,7 @@ def calibration_text(stages: Stages, plan: Plan, checkpoint: Checkpoint) -> Corp
         if hub_data(plan.calib_task or ""):  # it may have changed under its name, so it is not cached
             corpus = stages.run(stage, read)
         else:
-            corpus = stages.cached(stage, stages.entry("text", key), Corpus, read)
+            corpus = stages.result_of(stages.pending(stage, stages.entry("text", key), Corpus, read))
     except DownloadError as error:
         if plan.calib_task:
             raise DownloadError(f"{error} Check the network, or give a text file with --calib.") from error

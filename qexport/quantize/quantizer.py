@@ -1,8 +1,6 @@
 """Quantizes a model one section at a time. Each section is calibrated on the output of the quantized ones before it."""
 
 import copy
-import functools
-import threading
 from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import Any
@@ -22,24 +20,24 @@ from qexport.checkpoints.architecture import families, family_of
 from qexport.events import Advance
 from qexport.host.cache import Entry
 from qexport.models.layers import AttentionLayer, Gemma4Layer, Layer
-from qexport.models.leaves import Projection, hadamard
+from qexport.models.leaves import hadamard
 from qexport.models.sections import Decoder, layer_index, projections, stored_name, with_shared_tensors
 from qexport.models.sink import find_sink
 from qexport.models.slots import head_call, run_section
 from qexport.models.threads import in_rounds, in_threads, threads_per_op
 from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, Wiring
-from qexport.quant_recipes.recipe import EIGHT_BITS, HEAD, Recipe, WeightFormat
+from qexport.quant_recipes.recipe import HEAD, Recipe, WeightFormat
 from qexport.quantize import folds
+from qexport.quantize.layer_weights import round_projections
 from qexport.quantize.multipliers import make_multipliers_exact
 from qexport.quantize.ranges import Ranges
-from qexport.quantize.rounding import is_too_coarse, round_weight
+from qexport.quantize.rounding import round_weight
 from qexport.quantize.statistics import Observation, Statistics
 
 # R3 costs two small convolutions a layer, so it is used where it shrinks the keys' range by this much.
 R3_GAIN = 1.5
 # Logits vary little from text to text, and the head is the dearest section to run.
 HEAD_WINDOWS = 4
-PIECE_ROWS = 2048  # of a matrix, that one thread rounds
 
 Window = dict[str, Tensor]
 Stream = dict[str, Tensor]  # the wires that later sections read, with one more axis in front for the windows
@@ -133,7 +131,7 @@ class SectionQuantizer:
 
     def _head(self, name: str, windows: list[Window]) -> tuple[QuantizedSection, Stream]:
         small, sample = self.float_section(name, slice(FEW_TOKENS)), self._sample(name, windows)
-        statistics, form = self.observe(name, small, windows), self._format(name, HEAD, self.decoder.width)
+        statistics, form = self.observe(name, small, windows), self.recipe.head.fitted(self.decoder.width)
         feedback = statistics.feedback(HEAD, form.block) if statistics.with_hessians else None
 
         def round_piece(piece: slice) -> tuple[QuantizedWeight, Tensor | None, Tensor]:
@@ -149,7 +147,8 @@ class SectionQuantizer:
     def _whole(self, name: str, windows: list[Window]) -> tuple[QuantizedSection, Stream]:
         section, weights = self.float_section(name), {}
         if isinstance(section, Layer):
-            weights = self._round(name, section, self.observe(name, section, windows))
+            format_of = partial(self.recipe.format_of, layer=layer_index(name) or 0, depth=self.decoder.depth)
+            weights = round_projections(section, self.observe(name, section, windows), format_of)
         exact = self.run(name, section, self._sample(name, windows))[self.wiring.sections[name].outputs[0]]
         result = self._with_constants(name, section, weights, {})
         del section  # before the rounded weights take as much memory
@@ -200,37 +199,6 @@ class SectionQuantizer:
         )
         section.use_r3(bool(pays) if self.recipe.r3 is None else self.recipe.r3)
         section.to(self.device)
-
-    def _format(self, name: str, role: str, columns: int) -> WeightFormat:
-        if role.startswith("rotate_"):  # Hadamard's entries are exact at 8 bits
-            return EIGHT_BITS
-        return self.recipe.format_of(role, layer_index(name) or 0, self.decoder.depth).fitted(columns)
-
-    def _round(self, name: str, section: nn.Module, statistics: Statistics) -> dict[str, QuantizedWeight]:
-        matrices = {}
-        for path, module in section.named_modules():
-            if isinstance(module, Projection):
-                role = path.split(".")[-1]
-                form = self._format(name, role, module.matrix.shape[1])
-                if role in statistics.reads_like and is_too_coarse(form, statistics.loudness(role)):
-                    form = EIGHT_BITS
-                reader = statistics.reads_like.get(role) if statistics.with_hessians else None
-                matrices[stored_name(path)] = module.matrix, form, reader
-        feedback = functools.cache(statistics.feedback)
-        locks = {(reader, form.block): threading.Lock() for _, form, reader in matrices.values()}
-
-        def round_piece(piece: tuple[int, str]) -> QuantizedWeight:
-            start, (matrix, form, reader) = piece[0], matrices[piece[1]]
-            with locks[reader, form.block]:
-                fitted = feedback(reader, form.block) if reader else None
-            return round_weight(matrix[start : start + PIECE_ROWS], form, fitted)
-
-        # Every matrix's first piece comes first, the widest before all, so that no thread waits for a feedback.
-        starts = {key: range(0, len(matrix), PIECE_ROWS) for key, (matrix, *_) in matrices.items()}
-        pieces = [(start, key) for key in matrices for start in starts[key]]
-        pieces.sort(key=lambda piece: (piece[0] > 0, -matrices[piece[1]][0].shape[1]))
-        rounded = dict(zip(pieces, in_threads(round_piece, pieces), strict=True))
-        return {key: QuantizedWeight.stacked([rounded[start, key] for start in starts[key]]) for key in matrices}
 
     def _with_constants(
         self, name: str, section: nn.Module, weights: dict[str, QuantizedWeight], given: dict[str, Tensor]

@@ -88,7 +88,7 @@ def test_an_interrupted_run_goes_on_from_its_last_layer_with_the_same_result():
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr("qexport.models.products.PIECE_WEIGHTS", 4000)
-    monkeypatch.setattr("qexport.quantize.quantizer.PIECE_ROWS", 40)
+    monkeypatch.setattr("qexport.quantize.layer_weights.PIECE_ROWS", 40)
     monkeypatch.setattr("qexport.quantize.statistics.PANEL", 24)
 
 

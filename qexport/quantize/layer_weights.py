@@ -1,0 +1,58 @@
+"""Rounds all of a layer's projections, in pieces that the cores share."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from qexport.artifact.encodings import QuantizedWeight
+from qexport.models.leaves import Projection
+from qexport.models.sections import stored_name
+from qexport.models.threads import in_threads
+from qexport.quant_recipes.recipe import EIGHT_BITS, WeightFormat
+from qexport.quantize.rounding import is_too_coarse, round_weight
+from qexport.quantize.statistics import Statistics
+
+PIECE_ROWS = 2048
+
+
+class _Matrix(NamedTuple):
+    values: Tensor
+    form: WeightFormat
+    reader: str | None  # whose Hessian it is rounded by
+
+
+def round_projections(
+    layer: nn.Module, statistics: Statistics, format_of: Callable[[str], WeightFormat]
+) -> dict[str, QuantizedWeight]:
+    matrices = {
+        stored_name(path): _matrix(path.split(".")[-1], module.matrix, statistics, format_of)
+        for path, module in layer.named_modules()
+        if isinstance(module, Projection)
+    }
+    feedback = functools.cache(statistics.feedback)
+    locks = {(reader, form.block): threading.Lock() for _, form, reader in matrices.values()}
+
+    def round_piece(piece: tuple[int, str]) -> QuantizedWeight:
+        start, (values, form, reader) = piece[0], matrices[piece[1]]
+        with locks[reader, form.block]:
+            fitted = feedback(reader, form.block) if reader else None
+        return round_weight(values[start : start + PIECE_ROWS], form, fitted)
+
+    # Every matrix's first piece comes first, the widest before all, so that threads seldom wait for a feedback.
+    starts = {name: range(0, len(matrix.values), PIECE_ROWS) for name, matrix in matrices.items()}
+    pieces = [(start, name) for name in matrices for start in starts[name]]
+    pieces.sort(key=lambda piece: (piece[0] > 0, -matrices[piece[1]].values.shape[1]))
+    rounded = dict(zip(pieces, in_threads(round_piece, pieces), strict=True))
+    return {name: QuantizedWeight.stacked([rounded[start, name] for start in starts[name]]) for name in matrices}
+
+
+def _matrix(role: str, values: Tensor, statistics: Statistics, format_of: Callable[[str], WeightFormat]) -> _Matrix:
+    # Hadamard's entries are exact at 8 bits.
+    form = EIGHT_BITS if role.startswith("rotate_") else format_of(role).fitted(values.shape[1])
+    reader = statistics.reads_like.get(role)
+    if reader and is_too_coarse(form, statistics.loudness(role)):
+        form = EIGHT_BITS
+    return _Matrix(values, form, reader if statistics.with_hessians else None)
