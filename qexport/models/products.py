@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from qexport.models.threads import in_threads
 
 PIECE_WEIGHTS = 2**21
-# MKL, which torch calls by itself, uses AVX-512 on Intel's CPUs only. On AMD's, oneDNN is twice as fast.
-USE_ONEDNN = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name")) and torch.backends.mkldnn.is_available()
+# MKL, which torch calls by itself, uses AVX-512 on Intel's CPUs only. On an AMD that has it, oneDNN is twice as fast;
+# on one that has not, a sixth slower.
+CPU = torch.cpu.get_capabilities()
+USE_ONEDNN = "AMD" in str(CPU.get("cpu_name")) and bool(CPU.get("avx512_f")) and torch.backends.mkldnn.is_available()
 
 
 def linear(states: Tensor, matrix: Tensor) -> Tensor:
