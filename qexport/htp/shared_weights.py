@@ -4,6 +4,7 @@ Two compilations never give the same bytes, but QNN lays a weight out the same w
 """
 
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +18,32 @@ POOL_MARK, PAGE, HEADER = 0x71C43C9B, 4096, 256
 PIECE_WORDS = 16  # 128 bytes: one HVX vector, to which all constants are aligned
 
 
-def check_same_weights(program: Path, twin: Path) -> None:
-    """Raise unless every piece of the shared weights is in the twin too."""
+def check_same_weights(program: Path, twin: Path, prefill_twin: Callable[[int], bytes] | None = None) -> None:
+    """Raise unless every piece of the shared weights is in the twin too.
+
+    QNN may also pool a few constants that only the prefill call uses. For a twin without that method, `prefill_twin`
+    compiles the context that has them.
+    """
     ours, theirs = StoredProgram(program), StoredProgram(twin)
     for index, (shipped, emulated) in enumerate(zip(ours.delegates, theirs.delegates, strict=True)):
-        checked, context = np.unique(_hashes(theirs.context(emulated), HEADER)), ours.context(shipped)
-        pieces = np.unique(_hashes(context, _pool_start(context)))
-        if strange := int(np.isin(pieces, checked, assume_unique=True, invert=True).sum()):
+        pieces = _pooled_pieces(ours.context(shipped))
+        missing = _not_in(theirs.context(emulated), pieces)
+        if len(missing) and prefill_twin:
+            missing = _not_in(prefill_twin(index), missing)
+        if strange := len(missing):
             raise GateError(
                 f"model.pte does not hold the weights that were checked: {strange:,} of the {len(pieces):,} pieces "
                 f"of its context {index} are not in the quantized model. Export the bundle again.",
                 figures={"differing_pieces": strange, "pieces": len(pieces)},
             )
+
+
+def _pooled_pieces(context: bytes) -> np.ndarray:
+    return np.unique(_hashes(context, _pool_start(context)))
+
+
+def _not_in(context: bytes, pieces: np.ndarray) -> np.ndarray:
+    return np.setdiff1d(pieces, np.unique(_hashes(context, HEADER)), assume_unique=True)
 
 
 def _pool_start(context: bytes) -> int:

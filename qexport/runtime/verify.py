@@ -1,9 +1,11 @@
 """Runs compiled graphs on the emulator and compares them with the simulation."""
 
 import itertools
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from qexport.artifact.model import QuantizedModel
@@ -16,7 +18,7 @@ from qexport.host.isolation import release_memory
 from qexport.htp.contract import check_contract
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
-from qexport.htp.lower import lower
+from qexport.htp.lower import compile_shard, lower
 from qexport.htp.shared_weights import check_same_weights
 from qexport.models.tokenizer import Tokenizer
 from qexport.plan.checks import Check, checks_of
@@ -59,11 +61,18 @@ def interface_of(check: Check, model: QuantizedModel) -> Interface:
 
 def run_check(check: Check, file: Path, shipped: Path, model: QuantizedModel, tokenizer: Tokenizer) -> EmulatorRun:
     if check.ties_weights:
-        check_same_weights(shipped, file)
+        check_same_weights(shipped, file, partial(_prefill_twin, check, model, file.parent))
     interface, context = interface_of(check, model), check.target.context
     tokens = (tokenizer.prompt(TEXT) + tokenizer.encode(TEXT) * context)[:context]
     every_method = replace(interface, methods=check.target.file_methods)
     return compare(Emulator(file, interface), every_method, tokens, check.file, check.probes, check.own_probes)
+
+
+def _prefill_twin(check: Check, model: QuantizedModel, folder: Path, shard: int) -> bytes:
+    interface = interface_of(check._replace(method=check.target.file_methods[-1]), model)
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        compile_shard(interface, check.target.twin(), shard, Path(file.name))
+        return file.read()
 
 
 def verification_of(checked: list[EmulatorRun], target: Target) -> Verification:

@@ -189,20 +189,24 @@ def test_a_batch_killed_in_each_stage_goes_on_from_there(project, local_run, com
     monkeypatch.setenv("QEXPORT_CACHE", cache_with_templates(tmp_path / "cache", common_folder))
     out = tmp_path / "out"
     arguments = write_batch(project, "one", MATRIX | {"soc": "SM8550"}), "--out", out
-    stages = ["Quantize", "Compile for SM8550", "Verify on the emulator", "Measure quality"]
-    for index, stage in enumerate(stages):
+    quantize, compile_, verify = "Quantize", "Compile for SM8550", "Verify on the emulator"
+    # The last two run side by side, so the third kill waits for the file itself.
+    kills = [(quantize, quantize, None), (compile_, quantize, None), (verify, f"{quantize} (cached)", "compiled")]
+    for stage, quantizing, finished in kills:
         with started(*arguments) as batch:
             seen = stages_until(batch, stage)
+            if finished:
+                wait_for(lambda kind=finished: list(tmp_path.glob(f"cache/stages/{kind}/*/result.json")))
             workers = workers_of(batch)
         wait_for(lambda workers=workers: have_ended(workers))
-        assert [name for name in seen if name in stages] == stages[max(index - 1, 0) : index + 1]
+        assert quantizing in seen
         assert contents(out) == {"summary.json"}
 
     with started(*arguments) as batch:
-        seen = stages_until(batch, stages[-1])
+        seen = stages_until(batch, verify)
         prune_cache()  # it must leave what this export has looked up, and has yet to copy
         assert batch.wait(300) == 0, batch.stderr.read()
-    assert seen[-4:-1] == [f"{stage} (cached)" for stage in stages[:-1]]
+    assert {f"{quantize} (cached)", f"{compile_} (cached)"} <= set(seen)
     bundle = qexport.Bundle.open(out / FIRST)
     assert json.loads((out / "summary.json").read_bytes())["jobs"][0]["quality"]["kl"] == bundle.manifest.quality.kl
     cold = qexport.Bundle.open(project / "local" / FIRST)
