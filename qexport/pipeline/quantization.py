@@ -10,7 +10,7 @@ from qexport.host import sdk
 from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
 from qexport.models.placement import placed
-from qexport.models.sections import layer_index
+from qexport.models.sections import Decoder, layer_index
 from qexport.pipeline.checkpoint import Checkpoint
 from qexport.pipeline.stages import Stages
 from qexport.pipeline.text import unseen_text
@@ -41,7 +41,10 @@ def finished_quantization(
 def _quantize(plan: Plan, checkpoint: Checkpoint, corpus: Corpus, entry: Entry, advance: Advance) -> None:
     keep_freed_memory()
     recipe = plan.recipe_details
-    decoder = checkpoint.checked_decoder(plan.context, partial(prepared_for_rounding, recipe=recipe))
+    if entry.has("embedding"):  # the run that stored it passed the float check
+        decoder = Decoder(checkpoint.float_model(), plan.context)
+    else:
+        decoder = checkpoint.checked_decoder(plan.context, partial(prepared_for_rounding, recipe=recipe))
     quantize_model(decoder, corpus.windows, recipe, entry, advance, plan.device, checkpoint.check_unchanged)
 
 

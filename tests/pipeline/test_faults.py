@@ -5,13 +5,20 @@ import resource
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import qexport
+from qexport.bundle.manifest import QUANTIZED
+from qexport.host.cache import Entry
+from qexport.models import parity
+from qexport.pipeline.quantization import _quantize
 from qexport.worker import use
 
+from support.opening import opened, planned
+from support.pipeline import calibration_windows, quiet
 from support.processes import flags, have_ended, heed_ctrl_c, wait_for
 
 
@@ -79,3 +86,20 @@ def test_a_kill_while_compiling_loses_no_finished_shard(bundle, checkpoint, tiny
     again = qexport.export(checkpoint, "SM8750", out=tmp_path / "out", listener=events.append, **options)
     assert {event.total for event in events if getattr(event, "stage", "") == stage} == {0, 3}
     assert again.verify().runs[0].layers == 2
+
+
+def test_only_a_run_that_resumes_skips_the_float_check(checkpoint, monkeypatch):
+    work = planned(checkpoint), opened(checkpoint), SimpleNamespace(windows=calibration_windows())
+    begun = Entry("test", "begun")
+
+    def kill_after_one_section(done, total):
+        if done:
+            raise KilledError
+
+    with pytest.raises(KilledError):
+        _quantize(*work, begun, kill_after_one_section)
+    monkeypatch.setattr(parity, "TOLERANCE", -1)
+    _quantize(*work, begun, quiet)
+    assert begun.has(QUANTIZED)
+    with pytest.raises(qexport.GateError, match="differs from the original"):
+        _quantize(*work, Entry("test", "not-begun"), quiet)
