@@ -19,7 +19,7 @@ from qexport.quantize.quantizer import prepared_for_rounding
 from qexport.quantize.sensitivity import measure_sensitivities
 from qexport.quantize.text import Corpus
 
-ATTEMPTS = 3
+ATTEMPTS = 5
 # A miss costs another rounding, so each attempt aims at these shares of the limits.
 KL_SHARE, SIZE_SHARE = 0.9, 0.998
 
@@ -89,7 +89,8 @@ def _settle(
         if real <= limit:
             break
         stages.listener(Notice(f"That mix is {real / limit - 1:.1%} over its limit."))
-        aim = limit * share * predicted / real
+        # QNN pads small matrices, so a file can follow its prediction only in part. Each miss doubles the step.
+        aim = predicted * (limit * share / real) ** 2 ** (len(tried) - 1)
     return tried[-1]
 
 

@@ -64,6 +64,17 @@ def test_a_miss_is_followed_by_a_tighter_aim_until_nothing_is_left():
     assert mixing._settle(stages, choose, twice_the_prediction, 0.01, 0.9).predicted_kl == 0.01 and len(aims) == 2
 
 
+def test_a_file_that_follows_its_prediction_by_a_third_still_comes_to_fit():
+    stages = Stages(ignore)
+    stages.run = lambda name, work: work(None)
+
+    def sizes(mix):
+        return mix.recipe, 210_000 + mix.recipe / 3
+
+    mix = mixing._settle(stages, lambda aim: Mix(aim, 0), sizes, 297_600, 0.998)
+    assert 290_000 < sizes(mix)[1] <= 297_600
+
+
 def test_stages_in_fresh_processes_tune_and_measure(checkpoint, tiny_options, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(WITHOUT_FORKS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
