@@ -89,7 +89,7 @@ def _settle(
         if real <= limit:
             break
         stages.listener(Notice(f"That mix is {real / limit - 1:.1%} over its limit."))
-        # QNN pads small matrices, so a file can follow its prediction only in part. Each miss doubles the step.
+        # A small model's file follows its prediction only in part. Each miss doubles the step.
         aim = predicted * (limit * share / real) ** 2 ** (len(tried) - 1)
     return tried[-1]
 
