@@ -16,13 +16,18 @@ USE_ONEDNN = "AMD" in str(CPU.get("cpu_name")) and bool(CPU.get("avx512_f")) and
 
 def linear(states: Tensor, matrix: Tensor) -> Tensor:
     if USE_ONEDNN and states.is_cpu and not (states.requires_grad or matrix.requires_grad):
-        return torch.ops.mkldnn._linear_pointwise(states, matrix, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(states, _dense(matrix), None, "none", [], "")
     return nn.functional.linear(states, matrix)
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    """For a view with gaps, oneDNN silently takes its reference kernel, which is hundreds of times slower."""
+    return matrix.T.contiguous().T if matrix.stride(0) < matrix.stride(1) else matrix.contiguous()
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add the outer products of their rows."""
-    if USE_ONEDNN:
+    if USE_ONEDNN and total.is_cpu:
         total.add_(linear(left.T.contiguous(), right.T))
     else:
         total.addmm_(left.T, right)
