@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from qexport.models.threads import in_threads
 
 PIECE_WEIGHTS = 2**21
-# MKL, which torch calls by itself, uses AVX-512 on Intel's CPUs only. On an AMD that has it, oneDNN is twice as fast;
-# on one that has not, a sixth slower.
+# MKL, which torch calls by itself, uses AVX-512 on Intel's CPUs only. On an AMD that has it, oneDNN is up to twice as
+# fast; on one that has not, a sixth slower.
 CPU = torch.cpu.get_capabilities()
 USE_ONEDNN = "AMD" in str(CPU.get("cpu_name")) and bool(CPU.get("avx512_f")) and torch.backends.mkldnn.is_available()
 
