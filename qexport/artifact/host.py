@@ -1,7 +1,7 @@
 """A prepared section as the host runs it: for any number of tokens and slots, and with any section's weights."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from qexport.artifact.encodings import Encoding
-from qexport.artifact.prepared import PreparedSection, require_same_encodings, trace
+from qexport.artifact.prepared import CACHE, PreparedSection, require_same_encodings, trace
 
 # A constant; or for a weight, the function that multiplies by it or looks its rows up.
 Operand = Tensor | Callable[[Tensor], Tensor]
@@ -18,6 +18,7 @@ Operands = Mapping[str, Any]
 Rounding = Callable[[str, Tensor, Encoding], Tensor]
 # The HTP's softmax rounds down. Attention that is spread over 1,024 slots so loses 0.7% of its weight.
 ROUNDED_DOWN = "softmax."
+NEW_ROWS = "new rows {}"  # of a layer's nth store, as the layer itself reads them
 
 
 def snapped(name: str, values: Tensor, encoding: Encoding) -> Tensor:
@@ -39,6 +40,12 @@ class HostSection(PreparedSection):
             with graph.inserting_before(node):
                 node.replace_all_uses_with(graph.call_method("__call__", (visit, name, node.args[0])))
             graph.erase_node(node)
+        results: Any = graph.output_node().args[0]
+        for index, node in enumerate(results[1:] if self.origins.keys() & CACHE else ()):
+            with graph.inserting_after(node):
+                read = graph.call_method("__call__", (visit, NEW_ROWS.format(index), node))
+            for user in set(node.users) - {read, graph.output_node()}:
+                user.replace_input_with(node, read)
         names = {attribute: name for name, attribute in (self.weights | self.constants).items()}
         for node in list(graph.nodes):
             if node.op == "get_attr" and node.target in names:
@@ -63,11 +70,19 @@ class HostSection(PreparedSection):
         operands: Operands,
         encodings: Mapping[str, Encoding],
         rounding: Rounding = snapped,
+        new_rows: Sequence[Tensor] = (),
     ) -> tuple[Tensor, ...]:
-        """Run as the HTP does. Inputs that another section made are on its grid already, and have no encoding here."""
-        own = self._own
+        """Run as the HTP does. Inputs that another section made are on its grid already, and have no encoding here.
+
+        With `new_rows`, a layer returns its own new keys and values, but attends to those.
+        """
+        own, given = self._own, {NEW_ROWS.format(index): rows for index, rows in enumerate(new_rows)}
         require_same_encodings(own, encodings)
-        return self.run(inputs, operands, lambda name, x: rounding(name, x, encodings[name]) if name in own else x)
+
+        def visit(name: str, values: Tensor) -> Tensor:
+            return rounding(name, values, encodings[name]) if name in own else given.get(name, values)
+
+        return self.run(inputs, operands, visit)
 
 
 def _with_shapes(section: nn.Module, inputs: tuple[Tensor, ...]) -> fx.GraphModule:

@@ -13,7 +13,7 @@ from qexport.models.wiring import LOGITS, Store
 from qexport.plan.checks import Probe, RunFile, probes_of
 from qexport.runner import Method
 from qexport.runtime.session import Call, RunnerSession
-from qexport.runtime.simulation import Simulation
+from qexport.runtime.simulation import Simulation, Wires
 
 # The HTP and the simulation round the same tensors, but one flipped rounding changes all that follow. So they
 # may differ by what rounding activations does to the simulation, twice over, plus the HTP's own approximations.
@@ -40,22 +40,27 @@ def compare(
     (earlier,) = simulation.read([tokens[:before]], keep=[store.new for store in stores])
     calls = {probe: _call(RunnerSession(compiled, interface), earlier, tokens, probe) for probe in probes}
 
-    def simulated(by: Simulation) -> dict[Probe, dict[str, Tensor]]:
-        results = by.calls([inputs for _, inputs in calls.values()])
-        return {probe: _rows(result, stores) for probe, result in zip(probes, results, strict=True)}
+    # One flipped code of an 8-bit cache can move a row as far as a fault does. So each layer's new keys and values
+    # are compared, and then both sides go on with the same ones. The generic runner's file does not show them.
+    shows_cache = interface.layout != "generic" or interface.open_state
+    shared = [store.new for store in stores] if model.kv_bits == 8 and shows_cache else []
 
-    expected, noise = simulated(simulation), defaultdict[str, float](float)
-    for probe, otherwise in simulated(simulation.unrounded()).items():
-        for name, rows in otherwise.items():
-            noise[name] = max(noise[name], float(_errors(rows, expected[probe][name]).max()))
+    def following(by: Simulation, others: dict[Probe, Wires]) -> dict[Probe, Wires]:
+        inputs = [calls[probe][1] | {wire: other[wire] for wire in shared} for probe, other in others.items()]
+        return dict(zip(others, by.calls(inputs), strict=True))
+
+    expected = dict(zip(probes, simulation.calls([inputs for _, inputs in calls.values()]), strict=True))
+    noise = _noise(expected, following(simulation.unrounded(), expected), stores)
     allowed = {name: min(TOLERANCE + NOISE_FACTOR * value, LARGEST_ALLOWANCE) for name, value in noise.items()}
     calls = {probe: calls[probe] for probe in chosen}
     release_memory()
 
+    actual = {probe: compiled(*call) for probe, call in calls.items()}
+    expected = following(simulation, actual) if shared else expected
     worst: dict[str, float] = defaultdict(float)
-    for probe, call in calls.items():
-        for name, rows in _rows(compiled(*call), stores).items():
-            worst[name] = max(worst[name], _check(name, probe, _errors(rows, expected[probe][name]), allowed[name]))
+    for probe in chosen:
+        for name, errors in _errors(actual[probe], expected[probe], stores).items():
+            worst[name] = max(worst[name], _check(name, probe, errors, allowed[name], noise[name]))
     return EmulatorRun(
         file=file,
         layers=model.decoder.depth,
@@ -90,18 +95,36 @@ def _rows(results: dict[str, Tensor], stores: list[Store]) -> dict[str, Tensor]:
     return rows | {LOGITS: logits - logits.mean(-1, keepdim=True)}  # adding one number to a row changes nothing
 
 
-def _errors(actual: Tensor, expected: Tensor) -> Tensor:
-    return (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=torch.finfo().tiny)
+def _errors(actual: Wires, expected: Wires, stores: list[Store]) -> dict[str, Tensor]:
+    """The relative error of each row."""
+    right = _rows(expected, stores)
+    return {
+        name: (rows - right[name]).norm(dim=1) / right[name].norm(dim=1).clamp(min=torch.finfo().tiny)
+        for name, rows in _rows(actual, stores).items()
+    }
 
 
-def _check(name: str, probe: Probe, errors: Tensor, allowed: float) -> float:
+def _noise(rounded: dict[Probe, Wires], unrounded: dict[Probe, Wires], stores: list[Store]) -> dict[str, float]:
+    noise: dict[str, float] = defaultdict(float)
+    for probe, results in unrounded.items():
+        for name, errors in _errors(results, rounded[probe], stores).items():
+            noise[name] = max(noise[name], float(errors.max()))
+    return noise
+
+
+def _check(name: str, probe: Probe, errors: Tensor, allowed: float, noise: float) -> float:
     error, position = float(errors.max()), probe.position + int(errors.argmax())
     if not error <= allowed:
+        verdict = (
+            f"Rounding alone moves them by {noise:.1%}, so the file may be right, but it cannot be told from a wrong "
+            "one. A recipe with `kv_bits: 16` or more bits in its weights has less noise, if the chip runs it."
+            if error <= NOISE_FACTOR * noise
+            else "QNN computes this model wrongly, so --no-verify would ship a broken file. "
+            "--recipe 16a8w, or another --prefill or --context, makes it choose other kernels."
+        )
         raise GateError(
             f"The compiled model does not match the simulation. The first to diverge are the {name} in {probe}: "
-            f"off by {error:.1%} at position {position}, where {allowed:.1%} is allowed for rounding. "
-            "QNN computes this model wrongly, so --no-verify would ship a broken file. "
-            "--recipe 16a8w, or another --prefill or --context, makes it choose other kernels.",
+            f"off by {error:.1%} at position {position}, where {allowed:.1%} is allowed for rounding. {verdict}",
             figures={"error": error, "allowed": allowed, "position": position},
         )
     return error

@@ -64,15 +64,19 @@ class Simulation:
         return self.calls([inputs])[0]
 
     def calls(self, inputs: Sequence[Mapping[str, Tensor]]) -> list[Wires]:
-        """Calls as the runner makes them, of any methods."""
+        """Calls as the runner makes them, of any methods.
+
+        A call whose inputs hold the stores' new rows goes on with those, and still returns its own.
+        """
         wiring = self.model.wiring
         calls = [{name: tensor.to(self.device) for name, tensor in given.items()} for given in inputs]
+        results: list[Wires] = [{} for _ in calls]
         for name, (reads, writes) in wiring.sections.items():
-            run = partial(_call, self.section(name), reads)
-            for wires, outputs in zip(calls, in_threads(run, calls), strict=True):
-                wires.update(zip(writes, outputs, strict=True))
+            run = partial(_call, self.section(name), reads, writes)
+            for own, outputs in zip(results, in_threads(run, zip(calls, results, strict=True)), strict=True):
+                own.update(zip(writes, outputs, strict=True))
         returned = (LOGITS, *(store.new for store in wiring.stores))
-        return [{wire: wires[wire].cpu() for wire in returned} for wires in calls]
+        return [{wire: own[wire].cpu() for wire in returned} for own in results]
 
     def read(
         self, sequences: list[list[int]], keep: Collection[str] = (), memories: Sequence[Memory] = ()
@@ -109,16 +113,18 @@ class Simulation:
             operands = with_truncation(operands, self._grids[name])
         encodings, rounding = stored.encodings, snapped if self._rounds else _unrounded
 
-        def section(*inputs: Tensor) -> tuple[Tensor, ...]:
-            return graph.simulate(inputs, operands, encodings, rounding)
+        def section(*inputs: Tensor, new_rows: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
+            return graph.simulate(inputs, operands, encodings, rounding, new_rows)
 
         if self._resident is not None:
             self._resident[name] = section
         return section
 
 
-def _call(section: Section, reads: list[str], wires: Wires) -> tuple[Tensor, ...]:
-    return section(*(wires[wire] for wire in reads))
+def _call(section: Section, reads: list[str], writes: list[str], call: tuple[Wires, Wires]) -> tuple[Tensor, ...]:
+    given, own = call
+    wires = own | given
+    return section(*(wires[wire] for wire in reads), new_rows=[given[wire] for wire in writes if wire in given])
 
 
 def _unrounded(name: str, values: Tensor, encoding: Encoding) -> Tensor:

@@ -1,6 +1,7 @@
 """Each check, failing on a planted fault."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,7 @@ from qexport.errors import GateError, InputError
 from qexport.htp import interface as interfaces
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
+from qexport.plan.checks import Probe
 from qexport.runner import GRAPH_REVISION
 from qexport.runtime import verify
 from qexport.runtime.comparison import LARGEST_ALLOWANCE, compare
@@ -135,6 +137,49 @@ def test_noise_cannot_excuse_everything(emulator, monkeypatch):
     )
     run = compare(emulator, emulator.interface, random_tokens(64), "model.pte")
     assert run.logits_allowance == run.cache_allowance == LARGEST_ALLOWANCE
+
+    with pytest.raises(GateError, match="Rounding alone moves them by .* the file may be right"):
+        compare(partial(with_scaled, emulator, "logits", 1.2), emulator.interface, random_tokens(64), "model.pte")
+
+
+def with_scaled(emulator, wire, factor, method, wires):
+    results = emulator(method, wires)
+    return results | {wire: results[wire] * factor}
+
+
+def with_coarse_values(factor, folder):
+    model = with_scale(tiny(kv_bits=8), "layers.0", "values", factor)
+    target = make_target(model)
+    return Emulator(compile_file(model, target, folder), Interface.of(model, target))
+
+
+@pytest.fixture(scope="module")
+def coarse(tmp_path_factory):
+    """Its first layer's values have a few codes each."""
+    return with_coarse_values(8, tmp_path_factory.mktemp("file"))
+
+
+def test_flipped_codes_of_an_8_bit_cache_do_not_count_against_later_layers(coarse, tmp_path):
+    """On a slightly other grid, half of the first layer's values are rounded the other way."""
+    flipping = with_coarse_values(8.8, tmp_path)
+    run = compare(flipping, coarse.interface, random_tokens(64), "model.pte", [Probe(0, prefill=True)])
+    assert run.cache_error > 0.05 and run.logits_error < 0.02 < run.logits_allowance < 0.03
+
+
+@pytest.mark.parametrize("fault", PREFILL_FAULTS)
+def test_an_8_bit_cache_hides_no_fault_in_what_a_call_reads(coarse, fault):
+    def faulty(method, wires):
+        return coarse(method, wires | PREFILL_FAULTS[fault](wires) if method.tokens > 1 else wires)
+
+    with pytest.raises(GateError, match=r"in the prefill call at position 47.*QNN computes this model wrongly"):
+        compare(faulty, coarse.interface, random_tokens(64), "model.pte")
+
+
+@pytest.mark.parametrize(("kind", "layer"), [("keys", 0), ("values", 1)])
+def test_the_rows_that_the_simulation_takes_over_are_checked_first(coarse, kind, layer):
+    faulty = partial(with_scaled, coarse, f"new_{kind}_{layer}", 1.2)
+    with pytest.raises(GateError, match=f"first to diverge are the {kind} of layer {layer}"):
+        compare(faulty, coarse.interface, random_tokens(64), "model.pte")
 
 
 def test_shared_weights_are_tied_to_the_twin_that_ran(tokenizer, tmp_path):
