@@ -54,6 +54,8 @@ class HostSection(PreparedSection):
                 graph.erase_node(node)
             elif node.target is torch.ops.aten.conv2d.default:
                 node.target = _pointwise
+            elif node.target is torch.ops.aten.sym_size.int:  # which vmap does not know
+                node.op, node.target = "call_method", "size"
             elif node.target is torch.ops.aten.embedding.default and self.weights:
                 node.target = operator.call
         graph.set_codegen(fx.CodeGen())

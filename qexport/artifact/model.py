@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import ConfigDict, Field, ValidationError
@@ -66,13 +66,21 @@ class QuantizedSection:
     def value(self, name: str) -> Tensor:
         return self.constants[name] if name in self.constants else self.weights[name].dequantize()
 
-    def save(self, name: str, path: Path) -> None:
+    def to(self, device: str) -> Self:
+        weights = {key: weight.to(device) for key, weight in self.weights.items()}
+        return replace(self, weights=weights, constants={key: part.to(device) for key, part in self.constants.items()})
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        """As the file holds them."""
         tensors = {f"{name}/{key}": value.contiguous().clone() for key, value in self.constants.items()}
         for key, weight in self.weights.items():
             tensors[f"{name}/{key}/codes"] = (_pack(weight.codes) if weight.bits == 4 else weight.codes).contiguous()
             tensors[f"{name}/{key}/scales"] = weight.scales
             if weight.block_steps is not None:
                 tensors[f"{name}/{key}/block_steps"] = weight.block_steps
+        return {key: tensor.cpu() for key, tensor in tensors.items()}
+
+    def save(self, name: str, path: Path) -> None:
         header = SectionHeader(
             bits={key: weight.bits for key, weight in self.weights.items()},
             constants=list(self.constants),
@@ -82,7 +90,7 @@ class QuantizedSection:
             graph=digest(self.graph.model_dump()) if self.graph else None,
         )
         metadata = {"section": header.model_dump_json(), "graph": self.graph.model_dump_json() if self.graph else ""}
-        save_file({key: tensor.cpu() for key, tensor in tensors.items()}, path, metadata)
+        save_file(self.tensors(name), path, metadata)
 
 
 def _pack(codes: Tensor) -> Tensor:

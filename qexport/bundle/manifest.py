@@ -81,6 +81,7 @@ class Tuning(Record):
     tokens: int
     kl_before: float  # on text that it did not tune on
     kl_after: float
+    changed_codes: int = 0  # only a GPU moves them
 
     @property
     def kept(self) -> bool:

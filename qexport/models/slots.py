@@ -82,9 +82,7 @@ def run_section(
         count = min(step, first.shape[1] - start)
         call = {wire: sequence[wire].narrow(axes.get(wire, 1), start, count) for wire in sequence.keys() & wires.inputs}
         if index is not None:
-            filled = caches[0].filled
-            mask = _mask(count, filled, wiring.decoder.window_of(index)).to(first.device)
-            call |= {MASK: mask, WINDOW_MASK: mask} | {cache.store.past: cache.past(filled) for cache in caches}
+            call |= _mask_and_past(caches, count, wiring.decoder.window_of(index), first.device)
         call |= zip(wires.outputs, section(*(call[wire] for wire in wires.inputs)), strict=True)
         for cache in caches:
             cache.append(call[cache.store.new], count)
@@ -93,6 +91,22 @@ def run_section(
     return {wire: torch.cat(rows, axes.get(wire, 1)) for wire, rows in parts.items()}
 
 
+def first_call_inputs(wiring: Wiring, name: str, tokens: int, device: str) -> dict[str, Tensor]:
+    """What a section reads besides other sections' outputs, when nothing is cached."""
+    index = layer_index(name)
+    if index is None:
+        return {}
+    return _mask_and_past(empty_caches(wiring, name, 0, device), tokens, wiring.decoder.window_of(index), device)
+
+
+def _mask_and_past(
+    caches: list[Slots], tokens: int, window: int | None, device: torch.device | str
+) -> dict[str, Tensor]:
+    filled = caches[0].filled
+    mask = _mask(tokens, filled, window, device)
+    return {MASK: mask, WINDOW_MASK: mask} | {cache.store.past: cache.past(filled) for cache in caches}
+
+
 @functools.lru_cache(8)
-def _mask(tokens: int, cached: int, window: int | None) -> Tensor:
-    return additive_mask(tokens, cached + tokens, cached, window, HIDDEN)
+def _mask(tokens: int, cached: int, window: int | None, device: torch.device | str) -> Tensor:
+    return additive_mask(tokens, cached + tokens, cached, window, HIDDEN).to(device)

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from qexport.bundle.manifest import PROGRAM
+from qexport.artifact.model import QuantizedModel
+from qexport.bundle.manifest import PROGRAM, QUANTIZED
 from qexport.bundle.verification import Compilation, EmulatorRun
 from qexport.events import Advance
+from qexport.host import sdk
 from qexport.host.cache import Entry, digest
 from qexport.host.isolation import release_memory
 from qexport.host.tasks import Task
@@ -14,7 +16,6 @@ from qexport.htp.contract import check_contract
 from qexport.htp.interface import Interface
 from qexport.htp.lower import Shard, capture_templates, compile_shard, link
 from qexport.pipeline.checkpoint import Checkpoint
-from qexport.pipeline.quantization import open_quantized
 from qexport.pipeline.stages import Pending, Stages
 from qexport.plan import memory
 from qexport.plan.checks import Check, checks_of
@@ -110,3 +111,8 @@ class Compiling:
 
 def _contexts(shards: list[Pending[Shard]]) -> dict[Path, Shard]:
     return {shard.entry.folder / CONTEXT: shard.result() for shard in shards}
+
+
+def open_quantized(quantized: Entry) -> QuantizedModel:
+    sdk.activate()
+    return QuantizedModel(quantized.folder / QUANTIZED)

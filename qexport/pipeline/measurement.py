@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from qexport.artifact.model import read_header
+from qexport.artifact.model import QuantizedModel, read_header
 from qexport.bundle.manifest import QUANTIZED, Quality
 from qexport.events import Advance
 from qexport.files.schema import Record
@@ -10,7 +10,6 @@ from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
 from qexport.models.placement import placed
 from qexport.pipeline.checkpoint import Checkpoint
-from qexport.pipeline.quantization import open_quantized
 from qexport.pipeline.stages import Pending, Stages
 from qexport.pipeline.text import check_evaluation_text, unseen_text
 from qexport.plan.memory import report_bytes
@@ -47,7 +46,7 @@ def _measure(
     keep_freed_memory()
     tokenizer = checkpoint.tokenizer()
     reference = FloatSession(placed(checkpoint.float_model(), plan.device), plan.context, plan.device)
-    simulation = Simulation(open_quantized(quantized), plan.device)
+    simulation = Simulation(QuantizedModel(quantized.folder / QUANTIZED), plan.device)
     unseen = given or unseen_text(plan, corpus, tokenizer)
     measured = quality.compare_simulation(reference, simulation, unseen.passages, unseen.name, advance)
     answered = quality.with_answers(measured, reference, simulation, tokenizer, unseen.prompts)

@@ -5,18 +5,19 @@ from functools import partial
 
 from qexport.artifact.model import QuantizedModel, read_header
 from qexport.bundle.manifest import QUANTIZED, Tuning
-from qexport.events import Advance, Progress, Reporter
-from qexport.host import sdk
+from qexport.events import Advance, Listener, Notice, Progress, Reporter
 from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
-from qexport.models.placement import placed
+from qexport.models.placement import free_gpu_bytes, placed
 from qexport.models.sections import Decoder, layer_index
 from qexport.pipeline.checkpoint import Checkpoint
 from qexport.pipeline.stages import Stages
 from qexport.pipeline.text import unseen_text
 from qexport.plan.plan import Plan
+from qexport.quantize.effort import Effort, bytes_to_move_codes, effort_within
 from qexport.quantize.quantizer import prepared_for_rounding, quantize_model
-from qexport.quantize.text import Corpus
+from qexport.quantize.student import movable_codes
+from qexport.quantize.text import GRADIENT_WINDOW, Corpus
 from qexport.quantize.tuning import HELD_OUT_TOKENS, Tuner
 
 
@@ -54,8 +55,20 @@ def _tune(
     assert plan.tune
     teacher = placed(checkpoint.float_model(), plan.device)
     unseen = unseen_text(plan.model_copy(update={"eval_tokens": HELD_OUT_TOKENS}), corpus, checkpoint.tokenizer())
-    tuner = Tuner(QuantizedModel(rounded.folder / QUANTIZED), teacher, plan.device)
+    model = QuantizedModel(rounded.folder / QUANTIZED)
+    tuner = Tuner(model, teacher, plan.device, _effort(plan, model, reporter.listener))
     return tuner.tune(corpus.windows, unseen.passages, plan.tune, tuned, reporter, checkpoint.check_unchanged)
+
+
+def _effort(plan: Plan, model: QuantizedModel, listener: Listener) -> Effort:
+    if plan.device == "cpu":
+        return Effort()
+    free, sizes = free_gpu_bytes(), (plan.architecture, movable_codes(model), min(plan.context, GRADIENT_WINDOW))
+    effort = effort_within(free, *sizes)
+    if sizes[1] and not effort.moves_codes:
+        needed = f"{bytes_to_move_codes(*sizes) / 1e9:.1f} GB of the GPU, which has {free / 1e9:.1f} GB free"
+        listener(Notice(f"Only scales are tuned: to move the codes too would take {needed}."))
+    return effort
 
 
 def widened_projections(plan: Plan, quantized: Entry) -> list[str]:
@@ -70,8 +83,3 @@ def widened_projections(plan: Plan, quantized: Entry) -> list[str]:
     names = "; ".join(f"{role} in layer {', '.join(layers)}" for role, layers in places.items())
     reason = "their inputs span such a range that the HTP's sums would be too coarse with 4 bits per channel"
     return [f"These projections have 8 bits, since {reason}: {names}."] if places else []
-
-
-def open_quantized(quantized: Entry) -> QuantizedModel:
-    sdk.activate()
-    return QuantizedModel(quantized.folder / QUANTIZED)

@@ -1,58 +1,43 @@
-"""Distils the float model into a quantized one by moving each row's scale. Codes and block steps stay.
+"""Distils the float model into a quantized one."""
 
-Any scale is on QNN's grid, so what is tuned is what is compiled.
-"""
-
-import dataclasses
-import functools
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from qexport.artifact.encodings import Encoding
-from qexport.artifact.host import HostSection, Operands
+from qexport.artifact.host import Rounding
 from qexport.artifact.model import QuantizedModel
-from qexport.artifact.operands import exact_operands
 from qexport.bundle.manifest import QUANTIZED, Tuning
 from qexport.events import Notice, Reporter
 from qexport.host.cache import Entry
 from qexport.models.chat import Passage
-from qexport.models.sections import layer_index
-from qexport.models.slots import run_section
 from qexport.models.threads import threads_per_op
-from qexport.models.wiring import LOGITS, POSITIONS, TOKENS
-from qexport.quantize.multipliers import make_multipliers_exact
+from qexport.quantize.effort import Effort
+from qexport.quantize.own_text import write_windows
+from qexport.quantize.student import Student, round_all, round_coarse
 from qexport.quantize.text import short_windows
 
 HELD_OUT_TOKENS = 2048
-LEARNING_RATE = 1e-3  # on the logarithm of a scale; it falls to zero
+# Both rates fall to zero. The first is on the logarithm of a scale.
+SCALE_RATE = 1e-3
+# How far a code could get in a whole run if all its gradients agreed. So only those change whose gradients mostly do.
+CODE_TRAVEL = 2.0
 REPORTS = 4
-# A step is one window, which only torch can split. With a fixed number, the result is the same on any cores.
+# Only torch can split a step. With a fixed number, the result is the same on any cores.
 THREADS = 4
-STATE = "state.pt"
-
-Wires = dict[str, Tensor]
+# With codes, a step has more windows, and the state is too large to store after each.
+CODE_WINDOWS, STEPS_A_SAVE = 8, 200
 
 
 class Tuner:
-    def __init__(self, model: QuantizedModel, teacher: Any, device: str) -> None:
-        self.model, self.teacher, self.device = model, teacher, device
-        self.sections = {name: model.section(name) for name in model.decoder.section_names}
-        self.changes = {
-            (name, key): torch.zeros(len(weight.scales), device=device, requires_grad=True)
-            for name, section in self.sections.items()
-            for key, weight in section.weights.items()
-            if layer_index(name) is not None and ".rotate_" not in key
-        }
-        self.optimizer = torch.optim.Adam(self.changes.values(), betas=(0.9, 0.99))
-        self.graphs = {name: model.host_section(name) for name in self.sections}
+    def __init__(self, model: QuantizedModel, teacher: Any, device: str, effort: Effort) -> None:
+        self.teacher, self.device, self.effort = teacher, device, effort
+        self.student = student = Student(model, device, effort.moves_codes)
+        groups = [{"params": list(part.values())} for part in (student.changes, student.codes)]
+        self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+        self._state = "codes.pt" if effort.moves_codes else "scales.pt"
 
     @threads_per_op(THREADS)
     def tune(
@@ -64,94 +49,87 @@ class Tuner:
         reporter: Reporter,
         before_storing: Callable[[], None] = lambda: None,
     ) -> Tuning:
-        """Write QUANTIZED into a cache entry, going on from the last step that an earlier run finished."""
-        pieces = short_windows(windows)
-        length, steps = len(pieces[0]), math.ceil(tokens / len(pieces[0]))
-        done, before = self._resume(entry) if entry.has(STATE) else (0, self._held_out_kl(held_out))
+        """Write QUANTIZED into a cache entry, going on from the last step that an earlier run stored."""
+        text, moves_codes = torch.tensor(short_windows(windows), device=self.device), self.effort.moves_codes
+        count, every = (CODE_WINDOWS, STEPS_A_SAVE) if moves_codes else (1, 1)
+        size = count * text.shape[1]
+        steps = math.ceil(tokens / size)
+        if moves_codes:
+            text = self._with_own_text(text, steps * count, entry, reporter, before_storing)
+        order = _shuffled(len(text), steps * count).view(steps, count)
+        done, before = self._resume(entry) if entry.has(self._state) else (0, self._held_out_kl(held_out))
         for step in range(done, steps):
             reporter(step, steps)
-            order = torch.randperm(len(pieces), generator=torch.Generator().manual_seed(step // len(pieces)))
-            kl = self._step(pieces[order[step % len(pieces)]], LEARNING_RATE * (1 - step / steps))
+            left = 1 - step / steps
+            kl = self._step(text[order[step]], SCALE_RATE * left, 2 * CODE_TRAVEL / steps * left)
             if (step + 1) * REPORTS // steps > step * REPORTS // steps:
-                reporter.listener(Notice(f"After {(step + 1) * length:,} tokens, the last window's KL is {kl:.4f}."))
-            before_storing()
-            with entry.writing(STATE) as path:
-                torch.save((step + 1, before, self.changes, self.optimizer.state_dict()), path)
-        result = Tuning(tokens=steps * length, kl_before=before, kl_after=self._held_out_kl(held_out))
+                reporter.listener(Notice(f"After {(step + 1) * size:,} tokens, the last step's KL is {kl:.4f}."))
+            if (step + 1) % every == 0:
+                before_storing()
+                with entry.writing(self._state) as path:
+                    torch.save((step + 1, before, self.student.parameters(), self.optimizer.state_dict()), path)
+        after, changed = self._held_out_kl(held_out), self.student.changed_codes()
         before_storing()
         with entry.writing(QUANTIZED) as path:
-            self._save(path)
-        entry.discard(STATE)
-        return result
+            self.student.save(path)
+        for path in entry.folder.glob("*.pt"):
+            entry.discard(path.name)
+        return Tuning(tokens=steps * size, kl_before=before, kl_after=after, changed_codes=changed)
+
+    def _with_own_text(
+        self, given: Tensor, wanted: int, entry: Entry, reporter: Reporter, before_storing: Callable[[], None]
+    ) -> Tensor:
+        parts, missing = [given], wanted - len(given)
+        if missing > 0:
+            reporter.listener(Notice(f"The float model writes {missing * given.shape[1]:,} more tokens to tune on."))
+        while missing > 0:
+            reporter(wanted - missing, wanted)
+            if not entry.has(name := f"text.{len(parts)}.pt"):
+                written = write_windows(self.teacher, given, min(missing, self.effort.written_at_once), len(parts))
+                before_storing()
+                with entry.writing(name) as path:
+                    torch.save(written.contiguous(), path)
+            parts.append(torch.load(entry.folder / name, self.device))
+            missing -= len(parts[-1])
+        return torch.cat(parts)
 
     @torch.no_grad()
     def _resume(self, entry: Entry) -> tuple[int, float]:
-        done, before, changes, moments = torch.load(entry.folder / STATE)
-        for key, change in self.changes.items():
-            change.copy_(changes[key])
+        done, before, stored, moments = torch.load(entry.folder / self._state, "cpu")
+        for parameter, values in zip(self.student.parameters(), stored, strict=True):
+            parameter.copy_(values)
         self.optimizer.load_state_dict(moments)
         return done, before
 
     @torch.enable_grad()
-    def _step(self, tokens: list[int], rate: float) -> float:
+    def _step(self, windows: Tensor, *rates: float) -> float:
         self.optimizer.zero_grad()
-        loss = self._kl(tokens).mean()
-        loss.backward()
-        self.optimizer.param_groups[0]["lr"] = rate
+        total = 0.0
+        for some in windows.split(self.effort.windows_at_once):
+            loss = self._kl(some, round_coarse).sum() / windows.numel()
+            loss.backward()
+            total += loss.item()
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
         self.optimizer.step()
-        return loss.item()
+        self.student.keep_codes_in_range()
+        return total
 
     @torch.no_grad()
     def _held_out_kl(self, passages: list[Passage]) -> float:
-        return float(torch.cat([self._kl(tokens)[scored] for tokens, scored in passages]).mean())
+        """With every activation on its grid, so that a range which tuning has left counts against it."""
+        rows = [self._kl(torch.tensor([row], device=self.device), round_all)[0, scored] for row, scored in passages]
+        return float(torch.cat(rows).mean())
 
-    def _kl(self, tokens: list[int]) -> Tensor:
-        """Of each token. A section is run again for its gradient, so that only one at a time is held in float."""
-        given, wiring = torch.tensor([tokens], device=self.device), self.model.wiring
+    def _kl(self, windows: Tensor, rounding: Rounding) -> Tensor:
+        """Of each token."""
         with torch.no_grad():
-            expected = self.teacher(given, use_cache=False).logits[0].log_softmax(-1)
-        wires = {TOKENS: given.int(), POSITIONS: torch.arange(len(tokens), device=self.device).int()[None]}
-        for name, section in wiring.sections.items():
-            inputs = {wire: wires[wire] for wire in section.inputs if wire in wires}
-            wires |= checkpoint(self._run, name, inputs, use_reentrant=False)
-        actual = wires[LOGITS][0].log_softmax(-1)
+            expected = self.teacher(windows, use_cache=False).logits.log_softmax(-1)
+        actual = self.student.logits(windows, rounding).log_softmax(-1)
         return torch.nn.functional.kl_div(actual, expected, reduction="none", log_target=True).sum(-1)
 
-    def _run(self, name: str, inputs: Wires) -> Wires:
-        section, wiring = self.sections[name], self.model.wiring
-        operands = exact_operands(section, self.device)
-        for key in section.weights:
-            if (name, key) in self.changes:
-                operands[key] = functools.partial(_scaled, operands[key], self.changes[name, key].exp())
-        call = functools.partial(_simulate, self.graphs[name], operands, section.encodings)
-        return run_section(call, wiring, name, inputs, wiring.read_after(name) | {LOGITS})
 
-    @torch.no_grad()
-    def _save(self, path: Path) -> None:
-        tensors = load_file(self.model.path)
-        for name, section in self.sections.items():
-            moved = {
-                key: dataclasses.replace(weight, scales=weight.scales * self.changes[name, key].exp().cpu())
-                for key, weight in section.weights.items()
-                if (name, key) in self.changes
-            }
-            if moved:
-                tuned = dataclasses.replace(section, weights=section.weights | moved, encodings=dict(section.encodings))
-                make_multipliers_exact(tuned, self.graphs[name].products)
-                tensors |= {f"{name}/{key}/scales": tuned.weights[key].scales for key in moved}
-        save_file(tensors, path, safe_open(self.model.path, "pt").metadata())
-
-
-def _scaled(multiply: Any, factors: Tensor, states: Tensor) -> Tensor:
-    return multiply(states) * factors
-
-
-def _simulate(
-    graph: HostSection, operands: Operands, encodings: dict[str, Encoding], *inputs: Tensor
-) -> tuple[Tensor, ...]:
-    return graph.simulate(inputs, operands, encodings, _round_coarse)
-
-
-def _round_coarse(name: str, values: Tensor, encoding: Encoding) -> Tensor:
-    """Only an 8-bit cache is coarse enough to matter. The gradient passes as if it were not rounded."""
-    return values + (encoding.snap(values.detach()) - values.detach()) if encoding.bits == 8 else values
+def _shuffled(known: int, wanted: int) -> Tensor:
+    """Window numbers. Each comes once before any comes again."""
+    rounds = range(math.ceil(wanted / known))
+    return torch.cat([torch.randperm(known, generator=torch.Generator().manual_seed(seed)) for seed in rounds])[:wanted]

@@ -11,6 +11,7 @@ from qexport.events import Notice, Progress, Reporter
 from qexport.host.cache import Entry
 from qexport.models.chat import Passage
 from qexport.quantize import tuning
+from qexport.quantize.effort import Effort
 from qexport.runtime.simulation import Simulation
 
 from support.checkpoints import make_model
@@ -18,6 +19,7 @@ from support.pipeline import CONTEXT, calibration_windows, drive, emulate, error
 
 pytestmark = pytest.mark.xdist_group("lowering")
 STEPS = 24
+SCALES_ONLY, WITH_CODES = Effort(), Effort(True, 3, 200)
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +30,10 @@ def spoilt(tmp_path_factory):
     return QuantizedModel(path)
 
 
-def tune(model, name, listener=lambda event: None):
+def tune(model, name, listener=lambda event: None, effort=SCALES_ONLY, steps=STEPS):
     entry, held_out = Entry("test", name), [Passage(random_tokens(40), list(range(10, 40)))]
-    tuner = tuning.Tuner(model, make_model(), "cpu")
-    result = tuner.tune(calibration_windows(), held_out, STEPS * CONTEXT, entry, Reporter(listener, "Tune"))
+    tuner = tuning.Tuner(model, make_model(), "cpu", effort)
+    result = tuner.tune(calibration_windows(), held_out, steps * CONTEXT, entry, Reporter(listener, "Tune"))
     return result, QuantizedModel(entry.folder / QUANTIZED)
 
 

@@ -138,7 +138,7 @@ def test_noise_cannot_excuse_everything(emulator, monkeypatch):
     run = compare(emulator, emulator.interface, random_tokens(64), "model.pte")
     assert run.logits_allowance == run.cache_allowance == LARGEST_ALLOWANCE
 
-    with pytest.raises(GateError, match="Rounding alone moves them by .* the file may be right"):
+    with pytest.raises(GateError, match=r"Rounding alone moves them by .* the file may be right"):
         compare(partial(with_scaled, emulator, "logits", 1.2), emulator.interface, random_tokens(64), "model.pte")
 
 

@@ -14,32 +14,16 @@ from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
 from qexport.htp.lower import lower
 from qexport.models.sections import Decoder
-from qexport.quant_recipes.recipe import Recipe, built_in_recipes
 from qexport.quantize.quantizer import quantize_model
 from qexport.runner import GRAPH_REVISION, Target
 from qexport.runtime.session import FloatSession, RunnerSession
 from qexport.runtime.simulation import Simulation
 
 from support.checkpoints import make_model
+from support.tokens import CONTEXT, calibration_windows, make_recipe, quiet, random_tokens
 
-CONTEXT, PREFILL = 64, 16
+PREFILL = 16
 GENERIC = {"layout": "generic", "mode": "kv", "prefill": None}
-
-
-def quiet(done, total):
-    pass
-
-
-def random_tokens(count, seed=1, vocabulary=300):
-    return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
-
-
-def make_recipe(base, **changes):
-    return Recipe(**built_in_recipes()[base].model_dump() | {"kv_bits": 16} | changes)
-
-
-def calibration_windows(context=CONTEXT):
-    return [random_tokens(context, seed) for seed in range(100, 100 + max(1, 512 // context))]
 
 
 def quantize(model, recipe="16a8w", context=CONTEXT, **changes):
