@@ -1,7 +1,8 @@
 """Distils the float model into a quantized one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +30,16 @@ REPORTS = 4
 THREADS = 4
 # With codes, a step has more windows, and the state is too large to store after each.
 CODE_WINDOWS, STEPS_A_SAVE = 8, 200
+
+
+@contextmanager
+def _fast_products() -> Iterator[None]:
+    """A GPU's, with ten bits of each number. That is far finer than the codes' own noise."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 class Tuner:
@@ -76,6 +87,7 @@ class Tuner:
             entry.discard(path.name)
         return Tuning(tokens=steps * size, kl_before=before, kl_after=after, changed_codes=changed)
 
+    @_fast_products()
     def _with_own_text(
         self, given: Tensor, wanted: int, entry: Entry, reporter: Reporter, before_storing: Callable[[], None]
     ) -> Tensor:
@@ -102,6 +114,7 @@ class Tuner:
         return done, before
 
     @torch.enable_grad()
+    @_fast_products()
     def _step(self, windows: Tensor, *rates: float) -> float:
         self.optimizer.zero_grad()
         total = 0.0
