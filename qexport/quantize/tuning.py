@@ -25,6 +25,7 @@ HELD_OUT_TOKENS = 2048
 SCALE_RATE = 1e-3
 # How far a code could get in a whole run if all its gradients agreed. So only those change whose gradients mostly do.
 CODE_TRAVEL = 2.0
+FASTEST_CODES = 0.02  # in a step. Any faster, and many change at once, each for the same error
 REPORTS = 4
 # Only torch can split a step. With a fixed number, the result is the same on any cores.
 THREADS = 4
@@ -72,7 +73,7 @@ class Tuner:
         for step in range(done, steps):
             reporter(step, steps)
             left = 1 - step / steps
-            kl = self._step(text[order[step]], SCALE_RATE * left, 2 * CODE_TRAVEL / steps * left)
+            kl = self._step(text[order[step]], SCALE_RATE * left, min(2 * CODE_TRAVEL / steps, FASTEST_CODES) * left)
             if (step + 1) * REPORTS // steps > step * REPORTS // steps:
                 reporter.listener(Notice(f"After {(step + 1) * size:,} tokens, the last step's KL is {kl:.4f}."))
             if (step + 1) % every == 0:

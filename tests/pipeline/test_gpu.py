@@ -49,9 +49,9 @@ def report(family, model, device):
     return quality.compare_simulation(reference, simulation, PASSAGES, "", quiet).kl, [step(prompts) for step in steps]
 
 
-def tuned(family, model, device, effort):
+def tuned(family, model, device, effort, windows=16):
     entry, tuner = Entry("test", uuid.uuid4().hex), Tuner(model, float_model(family, device), device, effort)
-    return tuner.tune(calibration_windows(), PASSAGES[:2], 32 * CONTEXT, entry, Reporter(ignore, "Tune"))
+    return tuner.tune(calibration_windows(), PASSAGES[:2], windows * CONTEXT, entry, Reporter(ignore, "Tune"))
 
 
 @pytest.mark.parametrize("family", CASES)
@@ -62,7 +62,8 @@ def test_each_family_is_rounded_measured_and_tuned_as_on_the_cpu(family):
     assert report(family, on_gpu, GPU) == (pytest.approx(kl, rel=0.01), answers)
     expected, actual = (tuned(family, on_gpu, device, Effort()) for device in ("cpu", GPU))
     assert (actual.kl_before, actual.kl_after) == pytest.approx((expected.kl_before, expected.kl_after), rel=0.01)
-    assert tuned(family, on_gpu, GPU, Effort(True, 8, 16)).changed_codes
+    with_codes = tuned(family, on_gpu, GPU, Effort(True, 8, 1000), 8 * 160)
+    assert with_codes.changed_codes and with_codes.kept
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4_text"])
