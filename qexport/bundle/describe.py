@@ -74,6 +74,8 @@ def quality_line(quality: Quality) -> str:
 
 def tuning_line(tuning: Tuning) -> str:
     line = f"{tuning.tokens:,} tokens took the held-out KL from {tuning.kl_before:.4f} to {tuning.kl_after:.4f}"
+    if tuning.changed_codes:
+        line += f" with {tuning.changed_codes:,} codes changed"
     return line if tuning.kept else f"{line}, so the untuned model was kept"
 
 
