@@ -97,6 +97,8 @@ class SectionQuantizer:
         assert recipe.kv_bits, "the plan resolves it"
         self.decoder, self.recipe, self.kv_bits = decoder, recipe, recipe.kv_bits
         self.device = device
+        # Torch loads its solvers for a GPU on their first use, and fails if that comes from several threads at once.
+        torch.linalg.cholesky_ex(torch.ones(1, 1, device=device))
         self.wiring = Wiring(decoder)
         self._by_position = {POSITIONS: torch.arange(decoder.context, dtype=torch.int32, device=device)[None]}
         for name in decoder.ropes:

@@ -108,7 +108,7 @@ class Tuner:
 
     @torch.no_grad()
     def _resume(self, entry: Entry) -> tuple[int, float]:
-        done, before, stored, moments = torch.load(entry.folder / self._state, "cpu")
+        done, before, stored, moments = torch.load(entry.folder / self._state, "cpu", mmap=True)
         for parameter, values in zip(self.student.parameters(), stored, strict=True):
             parameter.copy_(values)
         self.optimizer.load_state_dict(moments)

@@ -15,10 +15,14 @@ from qexport.runner import GRAPH_REVISION
 from qexport.runtime import verify
 from qexport.runtime.comparison import LARGEST_ALLOWANCE, compare
 
+from support.checkpoints import make_model
+from support.families import CASES
 from support.pipeline import (
+    GENERIC,
     check_file,
     compile_file,
     make_target,
+    quantize,
     quiet,
     random_tokens,
     tiny,
@@ -180,6 +184,15 @@ def test_the_rows_that_the_simulation_takes_over_are_checked_first(coarse, kind,
     faulty = partial(with_scaled, coarse, f"new_{kind}_{layer}", 1.2)
     with pytest.raises(GateError, match=f"first to diverge are the {kind} of layer {layer}"):
         compare(faulty, coarse.interface, random_tokens(64), "model.pte")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "layout"), [("gemma4_text", {}), ("lfm2", GENERIC)])
+def test_an_8_bit_cache_that_layers_share_or_the_file_hides_is_verified(family, layout, tokenizer, tmp_path):
+    model = quantize(make_model(family, **CASES[family][0]), kv_bits=8)
+    target = make_target(model, **layout)
+    runs = verify.verify(compile_file(model, target, tmp_path), model, target, tokenizer, quiet).runs
+    assert 0 < runs[-1].logits_error < runs[-1].logits_allowance < 0.05
 
 
 def test_shared_weights_are_tied_to_the_twin_that_ran(tokenizer, tmp_path):
