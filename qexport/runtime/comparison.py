@@ -41,9 +41,8 @@ def compare(
     calls = {probe: _call(RunnerSession(compiled, interface), earlier, tokens, probe) for probe in probes}
 
     # One flipped code of an 8-bit cache can move a row as far as a fault does. So each layer's new keys and values
-    # are compared, and then both sides go on with the same ones. The generic runner's file does not show them.
-    shows_cache = interface.layout != "generic" or interface.open_state
-    shared = [store.new for store in stores] if model.kv_bits == 8 and shows_cache else []
+    # are compared, and then both sides go on with the same ones. A generic file does not show them all.
+    shared = [store.new for store in stores] if model.kv_bits == 8 and interface.layout != "generic" else []
 
     def following(by: Simulation, others: dict[Probe, Wires]) -> dict[Probe, Wires]:
         inputs = [calls[probe][1] | {wire: other[wire] for wire in shared} for probe, other in others.items()]

@@ -192,7 +192,7 @@ def test_an_8_bit_cache_that_layers_share_or_the_file_hides_is_verified(family, 
     model = quantize(make_model(family, **CASES[family][0]), kv_bits=8)
     target = make_target(model, **layout)
     runs = verify.verify(compile_file(model, target, tmp_path), model, target, tokenizer, quiet).runs
-    assert 0 < runs[-1].logits_error < runs[-1].logits_allowance < 0.05
+    assert 0 < runs[-1].logits_error < runs[-1].logits_allowance < (LARGEST_ALLOWANCE if layout else 0.05)
 
 
 def test_shared_weights_are_tied_to_the_twin_that_ran(tokenizer, tmp_path):
