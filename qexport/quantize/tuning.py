@@ -13,6 +13,7 @@ from qexport.artifact.model import QuantizedModel
 from qexport.bundle.manifest import QUANTIZED, Tuning
 from qexport.events import Notice, Reporter
 from qexport.host.cache import Entry
+from qexport.host.cores import cores
 from qexport.models.chat import Passage
 from qexport.models.threads import threads_per_op
 from qexport.quantize.effort import Effort
@@ -27,7 +28,8 @@ SCALE_RATE = 1e-3
 CODE_TRAVEL = 2.0
 FASTEST_CODES = 0.02  # in a step. Any faster, and many change at once, each for the same error
 REPORTS = 4
-# Only torch can split a step. With a fixed number, the result is the same on any cores.
+# Only torch can split a step. With a fixed number, the result is the same on all hosts that have as many cores.
+# One with fewer gets fewer, since there MKL's threads spin, and a long product takes a hundred times as long.
 THREADS = 4
 # With codes, a step has more windows, and the state is too large to store after each.
 CODE_WINDOWS, STEPS_A_SAVE = 8, 200
@@ -51,7 +53,6 @@ class Tuner:
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
         self._state = "codes.pt" if effort.moves_codes else "scales.pt"
 
-    @threads_per_op(THREADS)
     def tune(
         self,
         windows: list[list[int]],
@@ -120,8 +121,9 @@ class Tuner:
         self.optimizer.zero_grad()
         total = 0.0
         for some in windows.split(self.effort.windows_at_once):
-            loss = self._kl(some, round_coarse).sum() / windows.numel()
-            loss.backward()
+            with threads_per_op(min(THREADS, cores())):
+                loss = self._kl(some, round_coarse).sum() / windows.numel()
+                loss.backward()
             total += loss.item()
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate

@@ -135,3 +135,13 @@ def test_codes_move_only_where_there_are_some_and_they_fit():
     assert effort_within(least - 1, model, codes, CONTEXT) == effort_within(10**12, model, 0, CONTEXT) == Effort()
     assert effort_within(least, model, codes, CONTEXT)[:2] == (True, 1)
     assert effort_within(10 * least, model, codes, CONTEXT).windows_at_once >= 8
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(1, 1), (64, 4)])
+def test_a_step_has_four_threads_but_no_more_than_there_are_cores(cores, threads, monkeypatch):
+    monkeypatch.setattr(tuning, "cores", lambda: cores)
+    tuner, seen = tuning.Tuner(tiny(), make_model(), "cpu", SCALES_ONLY), []
+    tuner.student.parameters()[0].register_hook(lambda gradient: seen.append(torch.get_num_threads()))
+    held_out = [Passage(random_tokens(8), [7])]
+    tuner.tune(calibration_windows(), held_out, 1, Entry("test", f"{cores}-cores"), Reporter(lambda event: None, ""))
+    assert seen == [threads]
