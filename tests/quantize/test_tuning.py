@@ -141,7 +141,7 @@ def test_codes_move_only_where_there_are_some_and_they_fit():
 def test_a_step_has_four_threads_but_no_more_than_there_are_cores(cores, threads, monkeypatch):
     monkeypatch.setattr(tuning, "cores", lambda: cores)
     tuner, seen = tuning.Tuner(tiny(), make_model(), "cpu", SCALES_ONLY), []
-    tuner.student.parameters()[0].register_hook(lambda gradient: seen.append(torch.get_num_threads()))
+    tuner.teacher.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
     held_out = [Passage(random_tokens(8), [7])]
     tuner.tune(calibration_windows(), held_out, 1, Entry("test", f"{cores}-cores"), Reporter(lambda event: None, ""))
-    assert seen == [threads]
+    assert seen[1] == threads  # between the two held-out passes
