@@ -55,6 +55,8 @@ class Answer(Record):
     prompt: str
     float_answer: str
     quantized_answer: str
+    float_cut: bool = False  # it reached the limit of tokens before its end
+    quantized_cut: bool = False
 
 
 class Quality(Record):
