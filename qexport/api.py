@@ -1,14 +1,15 @@
 """Planning, exporting and using a bundle from Python. The keywords are the commands' flags."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import Any, Self
 
-from qexport.bundle.float_model import Name, find_float_model
+from qexport.bundle.float_model import Name, find_float_model, remember_float_model
 from qexport.bundle.generation import RUNNER_TOP_P, Decoding, Generation, Messages, history_of, request_of, typed_text
+from qexport.bundle.manifest import Manifest
 from qexport.bundle.publishing import check_output, staging
 from qexport.bundle.stored import Backend, Evaluation, StoredBundle
 from qexport.bundle.verification import Verification
@@ -23,17 +24,16 @@ from qexport.plan.plan import Plan
 from qexport.plan.planning import make_plan
 from qexport.plan.texts import checked_data, checked_task
 from qexport.worker import calls
-from qexport.worker.turns import Waiting, turn_pipe
 
 
 class Bundle(StoredBundle):
     """A finished bundle, and what can be done with it on this machine."""
 
-    @overload
-    def generate(self, prompt: str | None = None, *, details: Literal[True], **options: Any) -> Generation: ...
-    @overload
-    def generate(self, prompt: str | None = None, *, details: Literal[False] = False, **options: Any) -> str: ...
-    def generate(  # type: ignore[misc]
+    def generate(self, prompt: str | None = None, **options: Any) -> str:
+        """The text of `answer`, which takes the same options."""
+        return self.answer(prompt, **options).text
+
+    def answer(
         self,
         prompt: str | None = None,
         *,
@@ -45,22 +45,19 @@ class Bundle(StoredBundle):
         top_p: float = RUNNER_TOP_P,
         seed: int | None = None,
         chat: bool = True,
-        details: bool = False,
         model: Name | None = None,
         adapter: Name | None = None,
         listener: Listener = ignore,
-    ) -> str | Generation:
-        """The answer to a prompt, to messages, or to a prompt after messages; with `details`, also its ids and its end.
+    ) -> Generation:
+        """The answer to a prompt, to messages, or to a prompt after messages, with its ids and why it ended.
 
         `listener` receives it piece by piece.
         """
         decoding = Decoding.checked(seed, max_tokens=max_tokens, temperature=temperature, top_p=top_p)
         request = request_of(prompt, system, messages, chat)
         bundle = self._located(model, adapter, needed=backend == "float")
-        generation = run_in_worker(
-            partial(calls.generate, bundle, backend, request, decoding, chat), listener, _log("generate")
-        )
-        return generation if details else generation.text
+        work = partial(calls.generate, bundle, backend, request, decoding, chat)
+        return run_in_worker(work, listener, _log("generate"))
 
     def chat(
         self,
@@ -89,21 +86,20 @@ class Bundle(StoredBundle):
             )
         bundle = self._located(model, adapter, needed=backend == "float")
         remaining, log = map(typed_text, [turns] if isinstance(turns, str) else turns), _log("chat")
-        with turn_pipe() as pipe:
 
-            def listen(event: Event | Waiting) -> None:
-                if isinstance(event, Waiting):
-                    pipe.send(next(remaining, None))
-                else:
-                    listener(event)
+        def listen(event: Event | calls.NextTurn) -> str | None:
+            if isinstance(event, calls.NextTurn):
+                return next(remaining, None)
+            listener(event)
+            return None
 
-            return run_in_worker(partial(calls.chat, bundle, backend, start, pipe, decoding), listen, log)
+        return run_in_worker(partial(calls.chat, bundle, backend, start, decoding), listen, log)
 
     def evaluate(
         self,
         *,
-        text: Name | None = None,
-        tokens: int = 4096,
+        eval_text: Name | None = None,
+        eval_tokens: int = 4096,
         tasks: Name | Sequence[Name] = (),
         limit: int | None = None,
         backend: Backend = "sim",
@@ -111,16 +107,16 @@ class Bundle(StoredBundle):
         adapter: Name | None = None,
         listener: Listener = ignore,
     ) -> Evaluation:
-        """Compare with the float model on the first `tokens` of some data, on lm-eval tasks, or on both."""
-        if text is None and not tasks:
+        """Compare with the float model on the first `eval_tokens` of some data, on lm-eval tasks, or on both."""
+        if eval_text is None and not tasks:
             raise InputError("There is nothing to evaluate on. Give --eval-text FILE or --tasks NAME.")
-        if not 2 <= tokens <= MAX_TEXT_TOKENS:
-            raise InputError(f"{tokens} tokens cannot be evaluated on. Ask for 2 to {MAX_TEXT_TOKENS:,}.")
-        source = None if text is None else checked_data(os.fspath(text), "evaluation text")
+        if not 2 <= eval_tokens <= MAX_TEXT_TOKENS:
+            raise InputError(f"{eval_tokens} tokens cannot be evaluated on. Ask for 2 to {MAX_TEXT_TOKENS:,}.")
+        source = None if eval_text is None else checked_data(os.fspath(eval_text), "evaluation text")
         names = [checked_task(os.fspath(task)) for task in ([tasks] if isinstance(tasks, str | os.PathLike) else tasks)]
         bundle = self._located(model, adapter, needed=True)
         return run_in_worker(
-            partial(calls.evaluate, bundle, backend, source, tokens, names, limit), listener, _log("evaluate")
+            partial(calls.evaluate, bundle, backend, source, eval_tokens, names, limit), listener, _log("evaluate")
         )
 
     def verify(self, *, listener: Listener = ignore) -> Verification:
@@ -151,7 +147,12 @@ def export(model: str | os.PathLike[str], soc: str, *, listener: Listener = igno
     return run_plan(plan_export(model, soc, **options), listener)
 
 
-def run_plan(plan: Plan, listener: Listener = ignore, started: OnStart = lambda worker: None) -> Bundle:
+def run_plan(
+    plan: Plan,
+    listener: Listener = ignore,
+    started: OnStart = lambda worker: None,
+    before_publishing: Callable[[Path, Manifest], Manifest] = lambda folder, manifest: manifest,
+) -> Bundle:
     sdk.library_folder()
     out = Path(plan.out)
     check_output(out, plan.force)
@@ -160,4 +161,6 @@ def run_plan(plan: Plan, listener: Listener = ignore, started: OnStart = lambda 
         listener(Notice(warning))
     with staging(out, plan.force) as folder:
         manifest = run_in_worker(partial(calls.export, plan, folder), listener, new_log("export"), started)
+        manifest = before_publishing(folder, manifest)
+        remember_float_model(plan, manifest.model.weights_identity)
     return Bundle(out, manifest)

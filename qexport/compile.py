@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from qexport.bundle.budget import check_size
+from qexport.bundle.local_paths import clean_tokenizer_configs
 from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, ExportSettings, Manifest, ModelRecord, Quality
 from qexport.bundle.publishing import seal
 from qexport.bundle.verification import Verification
 from qexport.events import Event, Listener, Progress
 from qexport.host.cache import Entry, digest
+from qexport.host.redaction import last_name, without_folders
 from qexport.host.versions import library_versions
 from qexport.pipeline.checkpoint import Checkpoint, fetch_checkpoint
 from qexport.pipeline.compilation import Compiling
@@ -33,11 +35,13 @@ def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
     stages, asked = Stages(listener, plan.estimates.host_memory_bytes - WORKER_BYTES), plan
     plan = _on_its_device(plan, listener)
     checkpoint = fetch_checkpoint(stages, plan)
+    # Before the texts are read, so that one which is saved again meanwhile never passes for the one that was used.
+    fingerprint = asked.fingerprint(checkpoint.identity)
     check_evaluation_text(plan, checkpoint)
     # Before the long stages, since the runner may refuse it. In the cache, where pruning finds what a kill leaves.
     tokenizer = Entry("tokenizer", digest(str(folder)))
-    tokenizer.folder.mkdir(parents=True)
-    runner_setup = ship_tokenizer(stages, plan, checkpoint, tokenizer.folder)
+    runner_setup = ship_tokenizer(stages, plan, checkpoint, tokenizer.create())
+    clean_tokenizer_configs(tokenizer.folder)
     corpus = calibration_text(stages, plan, checkpoint)
     mix = None
     if plan.chooses_mix:
@@ -60,8 +64,9 @@ def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
     manifest = Manifest(
         versions=library_versions(),
         model=ModelRecord(
-            **dict(plan.source),
-            adapter=plan.adapter,
+            location=last_name(plan.model),
+            revision=plan.revision,
+            adapter=plan.adapter and plan.adapter.model_copy(update={"location": last_name(plan.adapter.location)}),
             weights_identity=checkpoint.identity,
             architecture=plan.architecture,
         ),
@@ -76,9 +81,10 @@ def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
         verification=verification,
         quality=quality,
         speed=simulated_speed(plan, compilation.simulated) or plan.speed,
-        warnings=plan.warnings + stages.warnings,
+        notes=[*map(without_folders, plan.notes)],
+        warnings=[*map(without_folders, plan.warnings + stages.warnings)],
         seconds=stages.seconds,
-        fingerprint=asked.fingerprint(checkpoint.identity),
+        fingerprint=fingerprint,
     )
     manifest = seal(folder, manifest)
     if plan.max_size is not None:

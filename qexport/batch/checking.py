@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from qexport.batch.file import BatchFile, Request
+from qexport.batch.file import NO_ADAPTER, BatchFile, Request
+from qexport.batch.names import plain_name
 from qexport.checkpoints.architecture import read_architecture
 from qexport.checkpoints.source import ADAPTER_CONFIG, check_tokenizer, check_weights, locate
 from qexport.errors import InputError, QexportError
@@ -46,6 +47,8 @@ class Checker:
         checks = Checks(stop_at_first=False)
         options, outcome = self._plan(_without(request.values, unjudged), "model" not in unjudged, checks)
         mistakes = malformed | {error.key: str(error) for error in checks.mistakes if error.key not in unjudged}
+        if "max_size" in mistakes.keys() - malformed.keys():  # one budget may stand for a whole matrix
+            mistakes["max_size"] += f" The job is {plain_name(_in_one_spelling(options))}."
         for key, text in mistakes.items():
             self._file.blame(request, key or "model", text)
         return None if mistakes or outcome is None else (_in_one_spelling(options), outcome)
@@ -53,7 +56,7 @@ class Checker:
     def _plan(
         self, options: ExportOptions, has_model: bool, checks: Checks
     ) -> tuple[ExportOptions, Plan | QexportError | None]:
-        if options.adapter and (text := self._adapter_mistake(options.adapter)):
+        if options.adapter not in (None, NO_ADAPTER) and (text := self._adapter_mistake(options.adapter)):
             checks.mistakes.append(InputError(text, key="adapter"))
             options = options.model_copy(update={"adapter": None})
         found, failure = self._find_model(options.model, options.revision) if has_model else ({}, None)

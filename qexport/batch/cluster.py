@@ -12,7 +12,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from qexport.batch.jobs import Job
+from qexport.batch.reruns import ready_to_publish
 from qexport.batch.summary import BatchListener, Finished, JobResult, Send
+from qexport.bundle.float_model import remember_float_model
 from qexport.bundle.manifest import Manifest
 from qexport.bundle.publishing import staging
 from qexport.errors import InputError, QexportError
@@ -70,6 +72,8 @@ def _publish(job: Job, outcome: Manifest | QexportError, arrived: Path) -> Manif
         if isinstance(outcome, Manifest):
             with staging(Path(job.checked_plan.out), force=True) as folder:
                 shutil.move(arrived, folder)  # the bundle's folder may be on another disk
+                outcome = ready_to_publish(job, folder, outcome)
+                remember_float_model(job.checked_plan, outcome.model.weights_identity)
     except QexportError as error:
         return error
     return outcome

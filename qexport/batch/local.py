@@ -5,9 +5,11 @@ import subprocess
 import threading
 import time
 from collections.abc import Collection
+from functools import partial
 
 from qexport.api import run_plan
 from qexport.batch.jobs import Job
+from qexport.batch.reruns import ready_to_publish
 from qexport.batch.summary import BatchListener, JobResult
 from qexport.bundle.manifest import Manifest
 from qexport.errors import QexportError
@@ -80,7 +82,8 @@ class _JobThread(threading.Thread):
 
     def _export(self) -> Manifest | QexportError:
         try:
-            return run_plan(self.job.checked_plan, self._send, self._keep_worker).manifest
+            ready = partial(ready_to_publish, self.job)
+            return run_plan(self.job.checked_plan, self._send, self._keep_worker, ready).manifest
         except QexportError as error:
             return error
         except Exception as error:  # the batch waits for a result from every job

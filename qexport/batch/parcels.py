@@ -29,6 +29,11 @@ def _mapped(path: Path) -> numpy.ndarray:
     return numpy.asarray(numpy.memmap(path, mode="r")) if path.stat().st_size else numpy.empty(0, numpy.uint8)
 
 
+def _is_hidden(file: Path, folder: Path) -> bool:
+    """Such as the history of a data set that was cloned with git."""
+    return any(name.startswith(".") for name in file.relative_to(folder).parts)
+
+
 @dataclass(frozen=True)
 class Parcel:
     """The files of one cache entry."""
@@ -43,10 +48,12 @@ class Parcel:
 
     @classmethod
     def of_input(cls, local: Source | Path) -> "Parcel":
-        """A text file, or those files of a checkpoint that an export reads."""
+        """A file or a folder of data, or those files of a checkpoint that an export reads."""
         if isinstance(local, Source):
             return cls(Entry("input", local.identity()), pack(local.folder(), local.files()))
-        return cls(Entry("input", digest(local.name, file_sha256(local))), pack(local.parent, [local]))
+        files = [file for file in (local, *sorted(local.rglob("*"))) if file.is_file() and not _is_hidden(file, local)]
+        key = digest({file.relative_to(local.parent).as_posix(): file_sha256(file) for file in files})
+        return cls(Entry("input", key), pack(local.parent, files))
 
     def store(self) -> Path:
         """Put the files into this machine's cache, and return their folder."""
@@ -75,21 +82,21 @@ def with_inputs(plan: Plan, parcels: Iterable[Parcel]) -> Plan:
     for (field, local), parcel in zip(local_inputs(plan).items(), parcels, strict=True):
         folder = parcel.store()
         if isinstance(local, Path):
-            moved[field] = str(folder / local.name)
-        elif field == "adapter":
-            moved[field] = Adapter(location=str(_linked(folder, parcel.files)))
-        else:
-            folder = _linked(folder, parcel.files)
-            name = Path(local.location).name  # a model in Meta's format may be named by its file
-            moved[field] = str(folder / name if name in parcel.files else folder)
+            moved[field] = str(_linked(folder, parcel.files, "data") / local.name)
+            continue
+        name = Path(local.location).name  # the bundle names it so; a model in Meta's format may be named by its file
+        is_file = name in parcel.files
+        linked = _linked(folder, parcel.files, "checkpoint" if is_file else name)
+        location = str(linked / name if is_file else linked)
+        moved[field] = Adapter(location=location) if field == "adapter" else location
     return plan.model_copy(update=moved)
 
 
-def _linked(folder: Path, names: Iterable[str]) -> Path:
+def _linked(folder: Path, names: Iterable[str], folder_name: str) -> Path:
     """The files apart from the cache's checksums: transformers takes tokenizer.model.sha256 for a tokenizer."""
+    linked = folder / ".linked" / folder_name
     for name in names:
-        link = folder / "checkpoint" / name
-        link.parent.mkdir(parents=True, exist_ok=True)
+        (linked / name).parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            link.symlink_to(folder / name)
-    return folder / "checkpoint"
+            (linked / name).symlink_to(folder / name)
+    return linked

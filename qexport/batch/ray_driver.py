@@ -12,11 +12,11 @@ from ray.exceptions import RayError
 
 from qexport.batch import ray_tasks
 from qexport.batch.jobs import Job
-from qexport.batch.parcels import Files, Parcel, local_inputs, unpack
+from qexport.batch.parcels import Parcel, local_inputs, unpack
+from qexport.batch.reruns import WeightsIdentities
 from qexport.batch.summary import Finished, Send
 from qexport.bundle.describe import size
 from qexport.bundle.manifest import Manifest
-from qexport.bundle.publishing import seal
 from qexport.errors import InputError, QexportError
 from qexport.events import Event, Notice, Progress
 from qexport.host.isolation import new_log
@@ -46,12 +46,18 @@ class _Driver:
         self._cpus = min([MAX_TASK_CPUS, *(node["CPU"] for node in self._nodes)])
         self._upload = functools.cache(lambda path: ray.put(Parcel.of_input(path)))
         self._tasks: dict[Any, tuple[str, list[Job]]] = {}  # by the reference to the result
+        self._fingerprints: dict[str, str] = {}  # by job
         self._began = time.monotonic()
 
     def run(self, jobs: list[Job]) -> None:
-        groups = defaultdict(list)
+        groups, identities = defaultdict(list), WeightsIdentities()
         for job in jobs:
-            groups[job.quantization].append(job)
+            try:
+                # A node knows the inputs by its own paths, so this is made here, before they are sent.
+                self._fingerprints[job.name] = job.checked_plan.fingerprint(identities.of(job.checked_plan))
+                groups[job.quantization].append(job)
+            except (QexportError, OSError) as error:
+                self._finish([job], _failure(error))
         for group in groups.values():
             # A bad evaluation text must not fail the jobs that only share the quantization.
             plan = min(group, key=lambda job: job.memory_bytes).checked_plan.model_copy(update={"eval_text": None})
@@ -87,7 +93,8 @@ class _Driver:
                 self._submit(EXPORTING, [job], ray_tasks.export, job.checked_plan, reference)
             else:
                 manifest, files = result
-                self._finish([job], _write_bundle(job.checked_plan, manifest, files, self._incoming / job.name))
+                unpack(files, self._incoming / job.name)
+                self._finish([job], manifest.model_copy(update={"fingerprint": self._fingerprints[job.name]}))
 
     def _finish(self, jobs: list[Job], outcome: Manifest | QexportError) -> None:
         self._tell(jobs, Finished(outcome, time.monotonic() - self._began))
@@ -97,16 +104,10 @@ class _Driver:
             self._send((job.name, event))
 
 
-def _write_bundle(plan: Plan, manifest: Manifest, files: Files, folder: Path) -> Manifest:
-    """A node knows the inputs by its own paths. The bundle names them as a local export would."""
-    unpack(files, folder)
-    model = manifest.model.model_copy(update={"location": plan.model, "adapter": plan.adapter})
-    fingerprint = plan.fingerprint(model.weights_identity)
-    return seal(folder, manifest.model_copy(update={"model": model, "fingerprint": fingerprint}))
-
-
 def _failure(error: Exception) -> QexportError:
     cause = getattr(error, "cause", error)  # Ray wraps what a task raises
+    if isinstance(cause, QexportError):
+        return cause
     if not isinstance(cause, ray_tasks.TaskError):
         return QexportError(f"{type(cause).__name__}: {str(cause).strip()[:500]}")
     failure, log = cause.args

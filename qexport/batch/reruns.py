@@ -1,31 +1,56 @@
-"""Which of a batch's bundles are already what their jobs would write."""
+"""Which of a batch's bundles are already what their jobs would write, and which hold something that would be lost."""
 
 from functools import cached_property
 from pathlib import Path
 
 from qexport.batch.jobs import Job
 from qexport.batch.summary import JobResult
-from qexport.bundle.manifest import Manifest
-from qexport.bundle.publishing import check_output
-from qexport.bundle.stored import StoredBundle
+from qexport.bundle.float_model import remember_float_model
+from qexport.bundle.manifest import Manifest, read_manifest
+from qexport.bundle.publishing import check_output, edited_file, write_manifest
 from qexport.errors import InputError, QexportError
 from qexport.events import Listener, ignore
 from qexport.host.isolation import new_log, run_in_worker
 from qexport.plan.plan import Plan
 
 
+def ready_to_publish(job: Job, folder: Path, manifest: Manifest) -> Manifest:
+    """Mark a finished bundle as the batch's. The one that it replaces may have changed while the job ran."""
+    if old := _existing_manifest(job):
+        _check_unedited(job, old)
+        _check_nothing_is_lost(job, old, manifest.model.weights_identity)
+    return write_manifest(folder, manifest.model_copy(update={"batch": job.batch}))
+
+
+class WeightsIdentities:
+    """Each reads a whole checkpoint, which many jobs share."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, str] = {}
+
+    def of(self, plan: Plan) -> str:
+        weights = f"{plan.source} {plan.adapter}"
+        if weights not in self._known:
+            self._known[weights] = plan.weights_identity()
+        return self._known[weights]
+
+
 class Reruns:
     def __init__(self, on_cluster: bool) -> None:
         self._on_cluster = on_cluster
-        self._identities: dict[str, str] = {}
+        self._identities = WeightsIdentities()
 
     def without_work(self, job: Job) -> JobResult | None:
-        """The result of a job that cannot run, or whose bundle is up to date."""
+        """The result of a job that cannot run, whose bundle is up to date, or whose bundle must be kept."""
         try:
             plan = job.checked_plan
-            manifest = None if job.settings.force else _intact_manifest(plan.out)
-            if manifest and self._is_up_to_date(manifest, plan):
-                return JobResult.of(job, manifest, status="up_to_date")
+            if old := _existing_manifest(job):
+                _check_unedited(job, old)
+                weights = self._identities.of(plan)
+                if self._is_up_to_date(old, plan, weights):
+                    remember_float_model(plan, weights)
+                    return JobResult.of(job, old, status="up_to_date")
+                _check_nothing_is_lost(job, old, weights)
             check_output(Path(plan.out), force=True)
         except QexportError as error:
             return JobResult.of(job, error)
@@ -33,11 +58,11 @@ class Reruns:
             return JobResult.of(job, QexportError(str(error)))
         return None
 
-    def _is_up_to_date(self, manifest: Manifest, plan: Plan) -> bool:
-        weights = f"{plan.source} {plan.adapter}"
-        if weights not in self._identities:  # it reads the whole checkpoint
-            self._identities[weights] = plan.weights_identity()
-        if manifest.fingerprint != plan.fingerprint(self._identities[weights]):
+    def _is_up_to_date(self, manifest: Manifest, plan: Plan, weights_identity: str) -> bool:
+        if manifest.verification:  # it serves a job that asks for less, too
+            plan = plan.model_copy(update={"verify": True})
+        is_whole = all(Path(plan.out, name).is_file() for name in manifest.files)
+        if not is_whole or manifest.fingerprint != plan.fingerprint(weights_identity):
             return False
         if manifest.calibration.fallback_reason is None:
             return True
@@ -60,8 +85,33 @@ def _default_text_is_missing(listener: Listener) -> bool:
     return False
 
 
-def _intact_manifest(folder: str) -> Manifest | None:
+def _existing_manifest(job: Job) -> Manifest | None:
+    """Of the bundle in the job's folder, unless the job is forced to replace it."""
     try:
-        return StoredBundle.open(folder).manifest
-    except InputError:
+        return None if job.settings.force else read_manifest(Path(job.checked_plan.out))
+    except InputError:  # `check_output` refuses a folder that is no bundle
         return None
+
+
+def _check_unedited(job: Job, old: Manifest) -> None:
+    if name := edited_file(Path(job.checked_plan.out), old):
+        raise _kept(job, f"its {name} was changed after the export")
+
+
+def _check_nothing_is_lost(job: Job, old: Manifest, weights_identity: str) -> None:
+    plan = job.checked_plan
+    if old.verification and not plan.verify:
+        raise _kept(job, "it is verified, and this job would replace it by one that is not")
+    if old.checksum is None:  # an earlier release wrote it, and did not say for which command
+        return
+    if old.batch is None:
+        raise _kept(job, "a single export wrote it, with other settings")
+    if old.batch != job.batch and (old.model.weights_identity, old.settings.soc) != (weights_identity, plan.soc):
+        raise _kept(job, f"{old.batch} wrote it, for another model or chip")
+
+
+def _kept(job: Job, reason: str) -> InputError:
+    return InputError(
+        f"The bundle {job.checked_plan.out} is kept, since {reason}. "
+        "Move it, or replace it with --force or with `force: true` in the job."
+    )

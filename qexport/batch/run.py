@@ -25,12 +25,13 @@ def export_batch(
     out: str | os.PathLike[str] | None = None,
     *,
     verify: bool = True,
+    force: bool = False,
     jobs: int = 1,
     ray: str | None = None,
     listener: BatchListener | None = None,
 ) -> BatchSummary:
     """Export every job of a batch file. A mistake in the file raises InputError; a job that fails is in the result."""
-    return run_batch(plan_batch(file, out, verify=verify), jobs, ray, listener)
+    return run_batch(plan_batch(file, out, verify=verify, force=force), jobs, ray, listener)
 
 
 def run_batch(

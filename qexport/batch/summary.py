@@ -1,5 +1,6 @@
 """`summary.json`, and what a running batch tells its caller. Keys are added, never changed."""
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from qexport.bundle.manifest import PROGRAM, Manifest, Quality
 from qexport.errors import GateError, InputError, QexportError
 from qexport.events import Event
 from qexport.files.schema import Record
+from qexport.host.redaction import redacted
 from qexport.plan.options import ExportOptions
 
 FORMAT_VERSION = 1
@@ -33,6 +35,7 @@ class JobResult(Record):
     size_bytes: int | None = None  # of model.pte
     seconds: float = 0  # in this run
     quality: Quality | None = None
+    notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
     @classmethod
@@ -44,7 +47,8 @@ class JobResult(Record):
             failure = {"error": str(outcome), "error_kind": outcome.kind, "figures": figures, "log": log}
             return cls.model_validate(common | failure | {"status": "failed"})
         bundle = {"status": status, "bundle": job.settings.out, "size_bytes": outcome.files[PROGRAM].bytes}
-        return cls.model_validate(common | bundle | {"quality": outcome.quality, "warnings": outcome.warnings})
+        report = {"quality": outcome.quality, "notes": outcome.notes, "warnings": outcome.warnings}
+        return cls.model_validate(common | bundle | report)
 
 
 class BatchSummary(Record):
@@ -70,10 +74,20 @@ class BatchSummary(Record):
     def _with_error(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return serialize(self) | ({"error": self.error} if self.error else {})
 
+    def without_folders(self) -> dict[str, Any]:
+        """As it is saved and printed: a bundle is relative to the summary, and a log to the cache."""
+        content = json.loads(self.model_dump_json())
+        shown: dict[str, Any] = redacted(content)
+        for job, original in zip(shown["jobs"], content["jobs"], strict=True):
+            job["quality"] = original["quality"]  # a model's answer may look like a path
+        return shown
+
     def save(self) -> None:
         partial = Path(self.out) / f".{SUMMARY}.partial"
         try:
-            partial.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            partial.write_text(
+                json.dumps(self.without_folders(), indent=2, ensure_ascii=False) + "\n", encoding="utf-8"
+            )
             partial.replace(partial.with_name(SUMMARY))
         finally:
             partial.unlink(missing_ok=True)

@@ -3,18 +3,21 @@
 import re
 import shlex
 import struct
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import jinja2
 
 from qexport.bundle import android
 from qexport.bundle.manifest import PROGRAM, RECIPE, Manifest, Quality, Tuning
 from qexport.bundle.runner_setup import runner_temperature
+from qexport.files.printable import UNPRINTABLE, printable
+from qexport.host.redaction import last_name
 from qexport.plan.speed import PROMPT_TOKENS, Speed
 from qexport.runner import PROGRAMS, Target
 
 EXAMPLE_PROMPT, PROMPT_FILE = "Hello!", "prompt.bin"
 USUAL_TEMPERATURE = 0.8
+PIPE = "\0"  # stands for `|` in a code span; no text can hold it, since control characters are written out
 
 
 def runner_arguments(manifest: Manifest) -> list[str]:
@@ -114,9 +117,10 @@ def target_line(target: Target, htp: int) -> str:
 
 
 def summary_rows(manifest: Manifest) -> dict[str, str]:
-    settings, calibration = manifest.settings, manifest.calibration
+    model, settings, calibration = manifest.model, manifest.settings, manifest.calibration
     return {
-        "Model": manifest.model.location + ("" if manifest.model.architecture.tested else " (untested architecture)"),
+        "Model": last_name(model.location) + ("" if model.architecture.tested else " (untested architecture)"),
+        **({"Adapter": last_name(model.adapter.location)} if model.adapter else {}),
         "Target": target_line(settings, settings.htp),
         "Recipe": f"{manifest.recipe.name}, {settings.kv_bits}-bit cache"
         + (f"; {manifest.mix.aim}, as in {RECIPE}" if manifest.mix else ""),
@@ -131,26 +135,23 @@ def summary_rows(manifest: Manifest) -> dict[str, str]:
 
 
 def code_span(text: str) -> str:
-    """Text that stays text in a cell of a Markdown table."""
-    text = " ".join(text.split()).replace("|", "\\|")
+    """Text that stays text in Markdown, once `with_pipes` has seen the line that it stands in."""
+    text = " ".join(printable(text).split()).replace("|", PIPE)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def with_pipes(page: str) -> str:
+    """A code span's `|` needs a backslash in a table's row. Anywhere else the backslash would show."""
+    return "\n".join(line.replace(PIPE, "\\|" if line.startswith("|") else "|") for line in page.split("\n"))
 
 
 def kotlin_string(text: str) -> str:
     """A literal that starts no string template and ends no Markdown fence."""
     plain = {"\n": "\\n", '"': '\\"', "\\": "\\\\", "$": "\\$"}
-    escaped = re.sub(r'[\x00-\x1f"\\$`]', lambda found: plain.get(found[0], f"\\u{ord(found[0]):04x}"), text)
+    special = rf'[\t\n"\\$`]|{UNPRINTABLE.pattern}'
+    escaped = re.sub(special, lambda found: plain.get(found[0], f"\\u{ord(found[0]):04x}"), text)
     return f'"{escaped}"'
-
-
-def without_folders(text: str, manifest: Manifest) -> str:
-    """A bundle is passed on, so its README names files without the exporter's folders."""
-    known = [source.location for source in (manifest.model, manifest.model.adapter) if source]
-    for location in sorted(known, key=len, reverse=True):  # these may hold spaces
-        if location.startswith("/"):
-            text = text.replace(location, PurePosixPath(location).name)
-    return re.sub(r"""(?<![^\s'"(])/(?:[^\s/]+/)+""", "", text)
 
 
 def bundle_readme(manifest: Manifest) -> str:
@@ -162,9 +163,8 @@ def bundle_readme(manifest: Manifest) -> str:
     )
     environment.filters["code"] = code_span
     environment.filters["kotlin"] = kotlin_string
-    environment.filters["portable"] = lambda text: without_folders(text, manifest)
     settings, scale = manifest.settings, manifest.runner.logits_scale
-    return environment.get_template("readme.md.jinja").render(
+    page = environment.get_template("readme.md.jinja").render(
         **dict(manifest),
         rows=summary_rows(manifest),
         bits=bits_table(manifest) if manifest.mix else [],
@@ -180,3 +180,4 @@ def bundle_readme(manifest: Manifest) -> str:
         maven_executorch=android.EXECUTORCH_BY_MASK_RANK[settings.mask_rank],
         maven_qnn=android.qnn_runtime(manifest.versions["qnn"]),
     )
+    return with_pipes(page)

@@ -32,6 +32,8 @@ def _inside_bundle(name: str) -> str:
 
 
 class ModelRecord(Source):
+    """A local model or adapter has its last name as its location. Earlier releases wrote its absolute path."""
+
     adapter: Adapter | None
     weights_identity: str  # covers the adapter too
     architecture: Architecture
@@ -110,9 +112,12 @@ class Manifest(Record):
     verification: Verification | None
     quality: Quality | None
     speed: Speed | None = None  # bundles of qexport 0.1 have none
+    notes: list[str] = []  # the plan's
     warnings: list[str]
     seconds: dict[str, float]  # of each stage that was not cached
     fingerprint: str
+    batch: str | None = None  # the name of the batch file whose job wrote the bundle
+    checksum: str | None = None  # of the other keys, by which a batch knows a manifest that was edited
     files: dict[Annotated[str, AfterValidator(_inside_bundle)], FileRecord] = {}
 
     @property

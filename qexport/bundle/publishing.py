@@ -1,6 +1,7 @@
 """Writes a bundle whole or not at all, and never over anything but a bundle."""
 
 import glob
+import json
 import os
 import shutil
 import tempfile
@@ -28,9 +29,25 @@ def seal(folder: Path, manifest: Manifest) -> Manifest:
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     files = {name: record(path) for name, path in paths.items() if name not in (MANIFEST, README)}
     (folder / README).write_text(bundle_readme(manifest.model_copy(update={"files": files})), encoding="utf-8")
-    manifest = manifest.model_copy(update={"files": files | {README: record(folder / README)}})
+    return write_manifest(folder, manifest.model_copy(update={"files": files | {README: record(folder / README)}}))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
+    manifest = manifest.model_copy(update={"checksum": _manifest_checksum(manifest.model_dump_json())})
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return manifest
+
+
+def edited_file(folder: Path, manifest: Manifest) -> str | None:
+    """The name of a file of the bundle that is there, and is not what the export wrote."""
+    if manifest.checksum not in (None, _manifest_checksum((folder / MANIFEST).read_text(encoding="utf-8-sig"))):
+        return MANIFEST
+    present = (name for name in manifest.files if (folder / name).is_file())
+    return next((name for name in present if file_sha256(folder / name) != manifest.files[name].sha256), None)
+
+
+def _manifest_checksum(text: str) -> str:
+    return digest(json.loads(text) | {"checksum": None})
 
 
 def check_output(out: Path, force: bool) -> None:

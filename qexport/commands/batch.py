@@ -12,15 +12,16 @@ from rich.live import Live
 from rich.text import Text
 from typer import Option
 
-from qexport.batch.jobs import BatchPlan, plan_batch
+from qexport.batch.jobs import BatchPlan, Job, plan_batch
 from qexport.batch.local import START
 from qexport.batch.run import run_batch
 from qexport.batch.summary import SUMMARY, BatchListener, BatchSummary, JobResult, check_summary
 from qexport.bundle.describe import size
 from qexport.commands import output
-from qexport.commands.progress import Pace
+from qexport.commands.progress import Pace, duration
 from qexport.errors import QexportError
 from qexport.events import Event, Notice, Progress
+from qexport.host.redaction import last_name, redacted, without_folders
 
 LOG_WIDTH = 250  # so that a job's name stays on one line, where it can be searched for
 
@@ -31,20 +32,21 @@ def batch(
     jobs: Annotated[int, Option(min=1, help="Jobs to run at once, as far as memory allows.")] = 1,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto.")] = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Skip every job's emulator and quality checks.")] = False,
+    force: Annotated[bool, Option("--force", help="Export every job again, over edited bundles too.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the jobs and the work they share.")] = False,
     as_json: output.JsonFlag = False,
 ) -> None:
     """Export a matrix of models and chips. A rerun does only what is missing or has changed."""
     if not output.out.is_terminal:
         output.out.width = LOG_WIDTH
-    plan = plan_batch(file, out, verify=not no_verify)
+    plan = plan_batch(file, out, verify=not no_verify, force=force)
     if dry_run:
         check_summary(Path(plan.out))
-        output.print_json(plan) if as_json else _print_plan(plan)
+        output.print_json(redacted(plan.model_dump(mode="json"))) if as_json else _print_plan(plan)
         return
     with _showing_jobs(len(plan.jobs)) as listener:
         summary = run_batch(plan, jobs, ray, listener)
-    output.print_json(summary) if as_json else _print_summary(summary)
+    output.print_json(summary.without_folders()) if as_json else _print_summary(summary)
     if summary.error:  # which the JSON above holds already
         output.print_error(QexportError(summary.error["message"]))
         raise typer.Exit(QexportError.exit_code)
@@ -52,18 +54,24 @@ def batch(
 
 def _print_plan(plan: BatchPlan) -> None:
     output.print_table(
-        ("Job", "Quantization", "File", "Memory"),
-        (
-            (job.name, job.quantization, size(job.plan.estimates.file_bytes), size(job.memory_bytes))
-            if job.plan
-            else (job.name, "will fail")
-            for job in plan.jobs
-        ),
+        ("Job", "Chip", "Recipe", "Quantization", "File", "Decode", "Memory", "Time"), map(_planned_row, plan.jobs)
     )
-    output.out.print(f"\nJobs: {len(plan.jobs)}. Quantizations: {plan.quantizations}. Out: {plan.out}", soft_wrap=True)
+    totals = f"Jobs: {len(plan.jobs)}. Quantizations: {plan.quantizations}. Out: {last_name(plan.out)}"
+    output.out.print("\nDecode is predicted, and each time is for this host's CPU and an empty cache.", soft_wrap=True)
+    output.out.print(totals, soft_wrap=True)
     for job in plan.jobs:
+        for note in job.plan.notes if job.plan else ():
+            output.out.print(f"Note: {job.name}: {without_folders(note)}", soft_wrap=True)
         for warning in job.plan.warnings if job.plan else [str(job.error)]:
             output.warn(f"{job.name}: {warning}")
+
+
+def _planned_row(job: Job) -> tuple[object, ...]:
+    if job.plan is None:
+        return job.name, job.settings.soc, last_name(job.settings.recipe or ""), "will fail"
+    estimates, decode = job.plan.estimates, f"{job.plan.speed.decode_tokens_per_second:,.0f} tokens/s"
+    costs = size(estimates.file_bytes), decode, size(job.memory_bytes), duration(estimates.seconds)
+    return job.name, job.plan.soc, job.plan.recipe, job.quantization, *costs
 
 
 def _print_summary(summary: BatchSummary) -> None:
@@ -80,7 +88,7 @@ def _print_summary(summary: BatchSummary) -> None:
             for job in summary.jobs
         ),
     )
-    output.out.print(f"\nSummary: {summary.out}/{SUMMARY}", soft_wrap=True)
+    output.out.print(f"\nSummary: {SUMMARY} in {last_name(summary.out)}", soft_wrap=True)
 
 
 def _status(job: JobResult) -> str:
@@ -100,6 +108,8 @@ def _showing_jobs(total: int) -> Iterator[BatchListener]:
             running.pop(name, None)
             ended[_status(event)] += 1
             output.print_labelled(name, "red" if event.error else "green", _status(event))
+            for note in event.notes if event.status == "exported" else ():
+                output.print_labelled("Note", "cyan", f"{name}: {note}")
             for warning in event.warnings if event.status == "exported" else ():
                 output.warn(f"{name}: {warning}")
         elif isinstance(event, Notice):

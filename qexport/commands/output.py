@@ -1,7 +1,6 @@
 """The terminal: progress on stderr, results on stdout. No text is read as markup or as a control sequence."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -16,15 +15,10 @@ from rich.text import Text
 from qexport.commands.progress import Pace
 from qexport.errors import QexportError
 from qexport.events import Event, Listener, Notice, Progress
+from qexport.files.printable import printable
+from qexport.host.redaction import redacted
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-# Control characters but tab and line feed, those that reverse the text after them, and bytes that were not UTF-8.
-UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """The text with each character that a terminal would act on written out, as in `\\x1b`."""
-    return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 class _PlainConsole(Console):
@@ -39,6 +33,8 @@ err = _PlainConsole(markup=False, emoji=False, highlight=False, stderr=True)
 def print_json(value: Any) -> None:
     # JSON has no NaN or Infinity, so they become strings, as in the manifest.
     strict = json.loads(json.dumps(to_jsonable_python(value)), parse_constant=str)
+    if isinstance(strict, dict) and "error" in strict:  # stdout is kept and passed on; stderr has the full paths
+        strict["error"] = redacted(strict["error"])
     print(json.dumps(strict, indent=2))
 
 

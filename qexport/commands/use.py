@@ -48,7 +48,7 @@ def generate(
 ) -> None:
     """Stream a bundle's answer on this machine."""
     stream = AnswerStream(shows_text=not as_json)
-    generation = Bundle.open(bundle).generate(
+    generation = Bundle.open(bundle).answer(
         prompt,
         system=system,
         messages=messages,
@@ -58,7 +58,6 @@ def generate(
         top_p=top_p,
         seed=seed,
         chat=chat,
-        details=True,
         model=model,
         adapter=adapter,
         listener=stream.show,
@@ -149,8 +148,8 @@ def evaluate(
     names = [name for part in parts for name in ([part] if is_task_file(part) else part.split())]
     with output.showing_progress() as listener:
         result = Bundle.open(bundle).evaluate(
-            text=eval_text,
-            tokens=eval_tokens,
+            eval_text=eval_text,
+            eval_tokens=eval_tokens,
             tasks=names,
             limit=limit,
             backend=backend,

@@ -14,24 +14,31 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from qexport.errors import InputError, QexportError
-from qexport.host.cache import cache_root
+from qexport.host.cache import LOGS, cache_root, private_folder
+from qexport.host.redaction import without_folders
 
 Result = TypeVar("Result")
 Message = TypeVar("Message")
 OnStart = Callable[[subprocess.Popen[bytes]], None]
 PR_SET_PDEATHSIG = 1
+LOG_DRAIN_SECONDS = 5  # a process that left the worker's group may keep its output open
 MALLOC_OPTIONS = {-1: 2**26, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 # The second keeps what the first was in the caller, or ALL_GPUS if it was not set.
 VISIBLE_GPUS, USERS_GPUS, ALL_GPUS = "CUDA_VISIBLE_DEVICES", "QEXPORT_USERS_GPUS", "unset"
+
+
+class Request:
+    """A message that the worker waits on. The worker's listener returns what the caller's returned for it."""
 
 
 @dataclass
@@ -46,9 +53,8 @@ class _Outcome:
 
 
 def new_log(label: str) -> Path:
-    folder = cache_root() / "logs"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = private_folder(LOGS)
         handle, name = tempfile.mkstemp(".log", f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", folder)
     except OSError as error:
         raise InputError(f"Cannot write to the cache {cache_root()}: {error.strerror}. Set QEXPORT_CACHE.") from error
@@ -57,20 +63,21 @@ def new_log(label: str) -> Path:
 
 
 def run_in_worker(
-    work: Callable[[Callable[[Message], None]], Result],
-    listener: Callable[[Message], None],
+    work: Callable[[Callable[[Message], Any]], Result],
+    listener: Callable[[Message], Any],
     log: Path | None,
     started: OnStart = lambda worker: None,
     with_gpus: bool = False,
 ) -> Result:
     """Call `work`, which must pickle, in a fresh interpreter. It is given the listener.
 
-    Its output goes to `log`, or else where the caller's goes. One that sees the GPUs must not fork.
+    Its output goes to `log`, less this machine's folders, or else where the caller's goes.
+    One that sees the GPUs must not fork.
     """
     ours, theirs = multiprocessing.Pipe()
     # -P keeps the current folder, which may be a stranger's checkpoint, off the import path.
     start = f"from qexport.host.isolation import serve; serve({theirs.fileno()}, {os.getpid()}, {with_gpus})"
-    with ours, theirs, log.open("ab") if log else contextlib.nullcontext() as output:
+    with ours, theirs, _writing_to(log) if log else contextlib.nullcontext() as output:
         worker = subprocess.Popen(
             [sys.executable, "-P", "-c", start],
             stdin=subprocess.DEVNULL,
@@ -84,7 +91,10 @@ def run_in_worker(
             started(worker)
             ours.send(work)
             while not isinstance(message := _receive(ours, worker.wait, "worker"), _Outcome):
-                listener(message)
+                reply = listener(message)
+                if isinstance(message, Request):
+                    with contextlib.suppress(ConnectionError):  # the worker has died, which the next turn reports
+                        ours.send(reply)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(worker.pid, signal.SIGKILL)
@@ -95,6 +105,27 @@ def run_in_worker(
     return result
 
 
+@contextlib.contextmanager
+def _writing_to(log: Path) -> Iterator[IO[bytes]]:
+    """A pipe that leads to the log. Native libraries write to it too, so it is redacted here and not in the worker."""
+    reader, writer = os.pipe()
+    with log.open("ab", buffering=0) as file:
+        copier = threading.Thread(target=_copy_lines, args=(reader, file), daemon=True)
+        copier.start()
+        try:
+            with os.fdopen(writer, "wb") as pipe:
+                yield pipe
+        finally:
+            copier.join(LOG_DRAIN_SECONDS)
+
+
+def _copy_lines(descriptor: int, log: IO[bytes]) -> None:
+    with os.fdopen(descriptor, "rb") as pipe:
+        for line in pipe:
+            with contextlib.suppress(OSError, ValueError):  # a full disk or a closed log must not block the worker
+                log.write(os.fsencode(without_folders(os.fsdecode(line))))
+
+
 def serve(descriptor: int, parent: int, with_gpus: bool) -> None:
     """The worker's main function."""
     _die_with(parent)
@@ -103,7 +134,12 @@ def serve(descriptor: int, parent: int, with_gpus: bool) -> None:
     # Under `uv run`, Ray would otherwise upload the current folder and install it again for each of its workers.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     caller = Connection(descriptor)
-    caller.send(_attempt(lambda: caller.recv()(caller.send)))
+
+    def tell(message: object) -> Any:
+        caller.send(message)
+        return caller.recv() if isinstance(message, Request) else None
+
+    caller.send(_attempt(lambda: caller.recv()(tell)))
 
 
 def _hide_gpus() -> None:
@@ -202,12 +238,23 @@ def _attempt(work: Callable[[], Any]) -> _Outcome:
     except Exception as error:
         failure = error if isinstance(error, QexportError) else _unexpected(error)
         failure.add_note(traceback.format_exc())
-        with contextlib.suppress(OSError):  # the log may be on the disk that is full
-            traceback.print_exc()
+        with contextlib.suppress(OSError):
+            print(_traceback_for_log(error), file=sys.stderr, flush=True)
         return _Outcome(error=failure)
     finally:
         with contextlib.suppress(OSError):
             sys.stdout.flush()
+
+
+def _traceback_for_log(error: Exception) -> str:
+    """A parser's message quotes the text that it refused. Of the causes of an InputError, only the places are kept."""
+    if not isinstance(error, InputError):
+        return "".join(traceback.format_exception(error))
+    lines = [*traceback.format_tb(error.__traceback__), f"InputError: {error}\n"]
+    cause: BaseException | None = error
+    while cause := cause and (cause.__cause__ or cause.__context__):
+        lines[:0] = [*traceback.format_tb(cause.__traceback__), f"{type(cause).__name__}, which led to:\n"]
+    return "".join(["Traceback (most recent call last):\n", *lines])
 
 
 def _unexpected(error: Exception) -> QexportError:

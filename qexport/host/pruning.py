@@ -10,12 +10,8 @@ import filelock
 import psutil
 
 from qexport.files.schema import Record
-from qexport.host.cache import Entry, cache_root
+from qexport.host.cache import ENTRY_PATTERN, LOG_PATTERN, LOGS, Entry, cache_root
 
-LOGS = "logs"
-# Only names that qexport gives are touched, since QEXPORT_CACHE may be a folder with other files in it.
-ENTRY_PATTERN = "stages/*/" + "[0-9a-f]" * 32
-LOG_PATTERN = f"{LOGS}/{'[0-9]' * 8}-{'[0-9]' * 6}-*.log"
 CLOCK_SLACK_SECONDS = 2  # a process's start and a file's time come from different clocks
 SECONDS_PER_DAY = 86_400
 

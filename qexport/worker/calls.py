@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from qexport.bundle.generation import Decoding, Generation
 from qexport.bundle.manifest import Manifest
@@ -10,9 +11,12 @@ from qexport.bundle.verification import Verification
 from qexport.events import Event, Listener
 from qexport.files.conversations import Conversation, Message
 from qexport.host.cache import Entry
-from qexport.host.isolation import importing_libraries
+from qexport.host.isolation import Request, importing_libraries
 from qexport.plan.plan import Plan
-from qexport.worker.turns import TurnPipe, Waiting
+
+
+class NextTurn(Request):
+    """The worker is ready for the user's turn. None ends the conversation."""
 
 
 def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
@@ -54,13 +58,12 @@ def chat(
     bundle: StoredBundle,
     backend: Backend,
     start: Conversation,
-    pipe: TurnPipe,
     decoding: Decoding,
-    listener: Callable[[Event | Waiting], None],
+    listener: Callable[[Event | NextTurn], Any],
 ) -> list[Message]:
     with importing_libraries():
         from qexport.worker.talk import chat
-    return chat(bundle, backend, start, pipe.receive(listener), decoding, listener)
+    return chat(bundle, backend, start, iter(lambda: listener(NextTurn()), None), decoding, listener)
 
 
 def evaluate(

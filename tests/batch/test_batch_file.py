@@ -1,6 +1,7 @@
 """Reading, checking and planning a batch. Nothing here exports."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -163,13 +164,18 @@ def test_models_of_one_name_get_folders_of_their_own(write, tmp_path):
         shutil.copytree(tmp_path / "tiny [modèle]", tmp_path / folder)
     plan = qexport.plan_batch(write("jobs: [{model: [a/run/final, b/run/final, c/other/final], soc: SM8550}]"))
     assert len({job.name for job in plan.jobs}) == 3
-    assert plan.jobs[2].name == "final-SM8550-16a4w_block-hybrid-other"
+    assert all(re.fullmatch("final-SM8550-16a4w_block-hybrid-[0-9a-f]{8}", job.name) for job in plan.jobs)
 
 
 def test_a_dry_run_lists_the_jobs_and_writes_nothing(write, clean, capsys, tmp_path):
     arguments = "batch", write(clean), "--out", tmp_path / "[red]out", "--dry-run"
-    assert f"Jobs: 9. Quantizations: 4. Out: {tmp_path}/[red]out" in run(capsys, *arguments).out
-    assert json.loads(run(capsys, *arguments, "--json").out)["jobs"][0]["plan"]["htp"] == 69
+    table, document = run(capsys, *arguments).out, run(capsys, *arguments, "--json").out
+    assert "Jobs: 9. Quantizations: 4. Out: [red]out" in table
+    assert re.search(r"flagship +SM\d+ +16a4w_block +2 +[\d.]+ MB +[\d,]+ tokens/s +[\d.]+ .B +\d+ (s|min)", table)
+    jobs = json.loads(document)["jobs"]
+    notes = [f"Note: {job['name']}: {note}" for job in jobs for note in job["plan"]["notes"]]
+    assert notes and set(notes) <= set(table.splitlines())
+    assert jobs[0]["plan"]["htp"] == 69 and tmp_path.name not in table + document
     assert not (tmp_path / "[red]out").exists()
 
 
@@ -219,6 +225,27 @@ def test_every_local_input_travels_with_its_identity(write, tmp_path):
     assert str(tmp_path) not in moved.model_dump_json(exclude={"out"})
     for identity in (qexport.Plan.weights_identity, qexport.Plan.text_identity, qexport.Plan.evaluation_identity):
         assert identity(moved) == identity(plan)
+
+
+def test_a_folder_of_data_travels_whole(write, tmp_path):
+    files = {"train/a.txt": "One.", "b.txt": "Two."}
+    for name, text in (files | {".git/HEAD": "main"}).items():
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_text(text)
+    (request,) = BatchFile(write("jobs: [{calib: data}]")).requests()
+    plan = qexport.plan_batch(write(f"jobs: [{{{TINY}, soc: SM8550}}]")).jobs[0].plan
+    plan = plan.model_copy(update={"calib_file": request.values["calib"]})
+    arrived = Path(with_inputs(plan, map(Parcel.of_input, local_inputs(plan).values())).calib_file)
+    assert arrived.name == "data" and not arrived.is_relative_to(tmp_path)
+    assert {str(file.relative_to(arrived)): file.read_text() for file in arrived.rglob("*.*")} == files
+
+
+def test_a_budget_that_nothing_fits_names_its_job(write):
+    file = write(f"defaults: {{max_size: 1 KB}}\njobs: [{{{TINY}, soc: [SM8450, SM8550]}}]")
+    with pytest.raises(qexport.InputError) as raised:
+        qexport.plan_batch(file)
+    names = re.findall(r"The job is (\S+)\.", str(raised.value))
+    assert names == ["tiny-modèle-SM8450-16a8w-hybrid", "tiny-modèle-SM8550-16a4w_block-hybrid"]
 
 
 def test_the_command_line_imports_neither_torch_nor_ray():

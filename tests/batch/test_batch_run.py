@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import qexport
+from qexport.host.cache import cache_root
 from qexport.host.pruning import prune_cache
 
 from support.checkpoints import make_model, save_checkpoint
@@ -128,10 +129,10 @@ def test_a_matrix_quantizes_once_and_broken_checkpoints_fail_alone(project, loca
     assert summary == json.loads((out / "summary.json").read_bytes())
     nan, cut, _, second = summary["jobs"]
     assert NAN in summary["error"]["message"] and nan["error_kind"] == "input"
-    assert "NaN" in Path(nan["log"]).read_text()
-    assert f"{project}/cut/model.safetensors is truncated" in cut["error"]
+    assert "NaN" in (cache_root() / nan["log"]).read_text()
+    assert "model.safetensors is truncated" in cut["error"] and f"{project}/cut/model.safetensors" in local_run.stderr
     assert second["size_bytes"] == (out / SECOND / "model.pte").stat().st_size
-    assert second["settings"]["soc"] == qexport.Bundle.open(second["bundle"]).manifest.settings.soc == "SM8750"
+    assert second["settings"]["soc"] == qexport.Bundle.open(out / second["bundle"]).manifest.settings.soc == "SM8750"
 
 
 @pytest.mark.slow
@@ -259,5 +260,11 @@ def test_ray_gives_the_bundles_of_a_local_run(project, local_run, common_folder,
     for name in (FIRST, SECOND):
         remote, local = (qexport.Bundle.open(folder / name).manifest for folder in (out, project / "local"))
         assert "Quantize" not in remote.seconds
-        varying = {"seconds": True, "compilation": {"compiler_seconds"}, "files": {"model.pte": {"sha256"}}}
+        varying = {
+            "seconds": True,
+            "batch": True,
+            "checksum": True,
+            "compilation": {"compiler_seconds"},
+            "files": {"model.pte": {"sha256"}},
+        }
         assert remote.model_dump(exclude=varying) == local.model_dump(exclude=varying)

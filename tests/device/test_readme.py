@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from qexport.bundle.describe import bundle_readme, kotlin_string, runner_command
-from qexport.bundle.manifest import read_manifest
+from qexport.bundle.manifest import Answer, read_manifest
 from qexport.bundle.runner_setup import runner_temperature
 from qexport.checkpoints.source import Source
 
@@ -19,13 +19,23 @@ def changed(manifest, **parts):
     return manifest.model_copy(update={name: getattr(manifest, name).model_copy(update=parts[name]) for name in parts})
 
 
-def test_the_readme_names_no_folder_of_the_exporter(bundle, checkpoint):
-    assert str(checkpoint.parent) not in (bundle.path / "README.md").read_text(encoding="utf-8")
-    model = {"location": "/home/some one/base", "adapter": Source(location="/home/some one/lora")}
-    warnings = ["/home/some one/lora is odd.", "No cache in '/home/me/.cache/x' for org/model, see https://a.b/c/d."]
-    readme = bundle_readme(changed(bundle.manifest, model=model).model_copy(update={"warnings": warnings}))
-    assert "home" not in readme and "some one" not in readme
-    assert "`lora is odd.`" in readme and "'x' for org/model, see https://a.b/c/d." in readme
+def test_the_readme_names_the_model_its_adapter_and_the_notes():
+    model = {"location": "base", "adapter": Source(location="lora")}
+    manifest = changed(read_manifest(FIXTURE), model=model).model_copy(update={"notes": ["Images are left out."]})
+    lines = bundle_readme(manifest).splitlines()
+    assert lines[0].startswith("# `base` with `lora` for SM")
+    assert {"| Model | `base` |", "| Adapter | `lora` |", "- `Images are left out.`"} <= set(lines)
+
+
+def test_text_stays_text_in_the_readme(bundle):
+    text = "a|b\n# `c` <i>\x00\x1b[2J\x9b\u202e"
+    shown = r"`` a{}b # `c` <i>\x00\x1b[2J\x9b\u202e ``"
+    answer = Answer(prompt="p", float_answer=text, quantized_answer="and so", quantized_cut=True)
+    manifest = changed(bundle.manifest, quality={"answers": [answer]}).model_copy(update={"warnings": [text]})
+    lines = bundle_readme(manifest).split("\n")
+    assert "- " + shown.format("|") in lines
+    assert "| `p` | " + shown.format("\\|") + " | `and so` … (cut) |" in lines
+    assert all(line.isprintable() and (line.startswith("|") or "\\|" not in line) for line in lines)
 
 
 @pytest.mark.parametrize("emulator", [False, True])
@@ -52,7 +62,7 @@ def test_the_android_steps_have_this_bundles_values(bundle):
 
 
 def test_a_template_stays_text_in_kotlin():
-    assert kotlin_string('$x "`\\\n\f') == r'"\$x \"\u0060\\\n\u000c"'
+    assert kotlin_string('$x "`\\\n\f\x7f') == r'"\$x \"\u0060\\\n\u000c\u007f"'
 
 
 def test_the_converted_temperature_gives_codes_the_logits_distribution():

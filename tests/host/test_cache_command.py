@@ -75,3 +75,31 @@ def test_pruning_leaves_what_is_in_use():
             assert prune_cache().in_use.entries == 3
         assert [path.exists() for path in (locked.folder, looked_up.folder, log, idle.folder)] == [True] * 3 + [False]
     assert prune_cache().removed.entries == 3
+
+
+def open_to_others(root):
+    """The files that another user can reach and read."""
+    files = (path for path in root.rglob("*") if path.is_file())
+    return {
+        file.relative_to(root).as_posix()
+        for file in files
+        if all(path.stat().st_mode & 0o044 for path in (file, *file.parents) if path.is_relative_to(root))
+    }
+
+
+def test_a_new_cache_is_its_owners_alone(root):
+    make_entry("text", 1)
+    assert root.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("users", [[], ["notes.txt"], ["logs/mine.log", "prompts/mine.txt", "stages/text/mine/a.txt"]])
+def test_an_open_cache_is_closed_and_the_users_files_in_it_are_not(root, users):
+    key = digest("old")
+    for name in (*users, f"stages/text/{key}/result.json", f"prompts/{key}.bin", "logs/20260101-000000-export-a.log"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("words")
+    for path in (root, *root.rglob("*")):
+        path.chmod(0o755)
+    new_log("export")
+    make_entry("text", 1)
+    assert open_to_others(root) == set(users)

@@ -18,10 +18,9 @@ from safetensors.torch import load_file
 
 import qexport
 from qexport.artifact.model import read_header
-from qexport.bundle.describe import code_span
 from qexport.bundle.manifest import QUANTIZED, read_manifest
 from qexport.bundle.publishing import seal
-from qexport.host.cache import Entry
+from qexport.host.cache import Entry, cache_root
 from qexport.models.tokenizer import Tokenizer
 
 from support.checkpoints import make_model, save_checkpoint
@@ -77,10 +76,6 @@ def test_the_readmes_snippet_writes_a_tokenized_prompt(bundle, tmp_path):
     assert numpy.fromfile(tmp_path / "copy/prompt.bin", "<u8").tolist() == Tokenizer(bundle.path).prompt("Hello!")
 
 
-def test_text_stays_text_in_the_readme():
-    assert code_span("a|b\n# `c` <i>") == "`` a\\|b # `c` <i> ``"
-
-
 def device_files(bundle):
     for_the_host = ("README.md", "manifest.json", QUANTIZED)
     return {path.name: path.stat().st_size for path in bundle.path.iterdir() if path.name not in for_the_host}
@@ -94,7 +89,7 @@ def test_a_bundle_one_byte_over_its_budget_exits_3(capsys, bundle, checkpoint, t
     error = json.loads(result.out)["error"]
     assert (result.code, error["kind"]) == (3, "gate"), result.err
     assert error["figures"] == {"size_bytes": size, "max_size": size - 1, "files": files}
-    assert Path(error["log"]).is_file() and not list(tmp_path.iterdir())
+    assert (cache_root() / error["log"]).is_file() and not list(tmp_path.iterdir())
 
 
 def test_the_command_prints_a_calm_summary_from_the_cache(cli, bundle, checkpoint, tiny_options, tmp_path):
