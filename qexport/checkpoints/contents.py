@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -26,6 +27,7 @@ MODEL_WEIGHTS = (
 )
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 INDEX = ".index.json"
+BASE_MODEL_KEY = "base_model_name_or_path"  # in an adapter's config
 MAX_CONFIG_CHARACTERS = 4 * 1024 * 1024
 
 
@@ -53,6 +55,16 @@ def shards_of(entry: Path) -> list[str]:
     return sorted({_inside(entry, name) for name in places.values()})
 
 
+def weight_files(entry: Path) -> list[Path]:
+    """The files that a file or an index stands for, once their headers are found to be sound."""
+    files = [entry.parent / name for name in shards_of(entry)]
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"The shard {file}, which {entry.name} lists, is missing. Download it again.")
+        check_weight_file(file)
+    return files
+
+
 def model_weight_names(folder: Path) -> tuple[str, ...]:
     """Where a model's weights may be. Its config can name the place."""
     config = folder / CONFIG
@@ -64,6 +76,15 @@ def _inside(listing: Path, name: Any) -> str:
     if not isinstance(name, str) or PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise InputError(f"{listing} names the weights {name!r}, which are outside its folder. Save it again.")
     return name
+
+
+def check_merged(location: str, tensor_names: Iterable[str]) -> None:
+    """Refuse the state_dict of a model that PEFT still wraps."""
+    if name := min((name for name in map(str, tensor_names) if ".lora_" in name or ".base_layer." in name), default=""):
+        raise InputError(
+            f"{location} was saved with a LoRA that is not merged: it has tensors such as {name}. "
+            "Save what PEFT's merge_and_unload returns, or save the adapter alone and pass it as --adapter."
+        )
 
 
 def check_weight_file(file: Path) -> None:

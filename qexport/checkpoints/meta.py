@@ -12,6 +12,7 @@ from qexport.errors import InputError
 from qexport.files.schema import Settings, problems
 
 SUFFIXES = (".pth", ".pt")
+TEMPLATE = "chat_template.jinja"
 FIRST_PART, SECOND_PART = "consolidated.00.pth", "consolidated.01.pth"
 EMBEDDING, HEAD, GATE = "tok_embeddings.weight", "output.weight", "layers.0.feed_forward.w1.weight"
 # Keys that change nothing in the model, or whose effect the tensors' shapes show.
@@ -37,7 +38,7 @@ class Params(Settings):
     use_scaled_rope: bool = False
     rope_scale_factor: PositiveFloat | None = None  # ExecuTorch's key, as is the next
     use_hf_rope: bool = False  # the rows of wq and wk are in transformers' order already
-    instruct: bool = False  # qexport's own key
+    instruct: bool | None = None  # qexport's own key: a chat model and its base have the same files
     # From the tensors:
     vocab_size: PositiveInt
     hidden_dim: PositiveInt
@@ -106,10 +107,12 @@ def weights_in(path: Path) -> Path | None:
     """The file of weights that a path stands for, unless it is in another format."""
     if path.is_file():
         return path if path.suffix.lower() in SUFFIXES else None
-    if (path / CONFIG).is_file() or (path / ADAPTER_CONFIG).is_file():
+    if (path / CONFIG).is_file():
         return None
     if (path / FIRST_PART).is_file():
         return path / FIRST_PART
+    if (path / ADAPTER_CONFIG).is_file():
+        return None
     files = sorted(file for file in path.glob("*") if file.suffix.lower() in SUFFIXES and file.is_file())
     if len(files) > 1:
         raise InputError(f"{path} holds several checkpoints, such as {files[0].name} and {files[1].name}. Name one.")
@@ -151,9 +154,13 @@ def read_params(file: Path) -> Params:
 
 def _stated(file: Path, content: dict[str, Any]) -> dict[str, Any]:
     stated = dict(content["model_args"]) if isinstance(content.get("model_args"), dict) else {}  # llama2.c's
+    if stated:
+        stated["instruct"] = False  # llama2.c trains on plain text
+    if _has_template(file):
+        stated["instruct"] = True
     if file.with_name(PARAMS).is_file():
         stated |= read_json(file.with_name(PARAMS))
-    if not stated:
+    if not stated.keys() - {"instruct"}:
         raise InputError(f"{file} has no {PARAMS} beside it. Copy there the one that came with the model.")
     stated = {key: value for key, value in stated.items() if key not in IGNORED_KEYS}
     for key, value in stated.items():
@@ -178,13 +185,26 @@ def is_tiktoken(file: Path) -> bool:
         return bool(re.fullmatch(rb"[A-Za-z0-9+/=]+ \d+\s*", content.readline(1024)))
 
 
-def notes_on(weights: Path) -> list[str]:
-    """What a plan takes for granted because the checkpoint does not say it."""
-    params, tokenizer = read_params(weights), bare_tokenizer(weights)
-    notes = params.assumptions()
-    if tokenizer and not weights.with_name("chat_template.jinja").is_file():
-        if not is_tiktoken(tokenizer):
-            notes.append("It is taken for a base model. For a chat model, put its chat_template.jinja beside it.")
-        elif not params.instruct:
-            notes.append(f'It is taken for a base model. For Llama 3\'s chat format, add "instruct": true to {PARAMS}.')
-    return notes
+def _has_template(weights: Path) -> bool:
+    config = weights.with_name(TOKENIZER_CONFIG)
+    return weights.with_name(TEMPLATE).is_file() or (config.is_file() and bool(read_json(config).get("chat_template")))
+
+
+def check_chat_format(weights: Path) -> None:
+    """A chat model that is taken for a base model would get no template, and would not stop at the end of its turn."""
+    if _has_template(weights):
+        return
+    instruct, tokenizer = read_params(weights).instruct, bare_tokenizer(weights)
+    is_built_in = tokenizer is not None and is_tiktoken(tokenizer)  # only Llama 3's format is
+    template = f"put the {TEMPLATE} of its Hugging Face form beside the weights"
+    if instruct is None and not weights.with_name(TOKENIZER_CONFIG).is_file():
+        as_chat = 'add "instruct": true there' if is_built_in else template
+        raise InputError(
+            f"{weights} may be a base model or a chat model, since Meta's format does not say which. "
+            f'For a base model, add "instruct": false to its {PARAMS}. For a chat model, {as_chat}.'
+        )
+    if instruct and not is_built_in:
+        raise InputError(
+            f'The {PARAMS} of {weights} says "instruct": true, but qexport knows a chat format only for Llama 3\'s '
+            f"own tokenizer.model. For this model, {template}."
+        )

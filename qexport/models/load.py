@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from qexport.checkpoints.adapters import vocabulary_with
 from qexport.checkpoints.architecture import model_types
+from qexport.checkpoints.contents import check_merged
 from qexport.checkpoints.meta import read_params
 from qexport.checkpoints.source import Adapter, Source
 from qexport.errors import InputError
@@ -26,10 +27,10 @@ def auto_class(config: Any) -> Any:
 
 def load_config(source: Source) -> Any:
     """The config of the whole checkpoint, once transformers has shown that it can build the model."""
-    return _empty_model(source).config
+    return empty_model(source).config
 
 
-def _empty_model(source: Source) -> Any:
+def empty_model(source: Source) -> Any:
     file, folder = source.meta_file(), source.folder()
     settings = file and read_params(file).config()
     try:
@@ -61,24 +62,41 @@ def load_model(source: Source, adapter: Source | None = None) -> Any:
 
 def load_base(source: Source) -> Any:
     """Given the tensors and not the folder, transformers reads no other file: above all, no adapter that lies there."""
-    empty, tensors = _empty_model(source), read_weights(source)
+    empty, tensors = empty_model(source), read_weights(source)
+    check_merged(source.location, tensors)
+    text_model = text_model_name(empty)
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,
-        state_dict=tensors,
+        state_dict={_placed(name, text_model): tensor for name, tensor in tensors.items()},
         dtype=stored_type(tensors),
         attn_implementation="eager",  # the only one with soft caps on a CPU
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # reported below, by name
     )
+    text_parts = (f"{text_model}.", "lm_head.")
     faults = {
-        "lacks": report["missing_keys"],
+        # A text-only fine-tune may be saved without the parts for images and audio, which no text passes through.
+        "lacks": [name for name in report["missing_keys"] if text_model == "model" or name.startswith(text_parts)],
         "has the unexpected": report["unexpected_keys"],
         "has another shape than its config gives for": [name for name, *_ in report["mismatched_keys"]],
     }
     for fault, names in faults.items():
         _refuse_tensors(source, fault, sorted(names))
     return model
+
+
+def text_model_name(model: Any) -> str:
+    """The name of the module with the embedding and the layers."""
+    decoder = model.get_decoder()
+    return next(name for name, module in model.named_modules() if module is decoder)
+
+
+def _placed(name: str, text_model: str) -> str:
+    """A text model's tensors may be saved with the config of the multimodal model around it, or the other way round."""
+    if text_model == "model":
+        return re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name)
+    return re.sub(r"^model(?=\.(layers|embed_tokens|norm|per_layer_))", text_model, name)
 
 
 def _refuse_tensors(source: Source, fault: str, names: list[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from qexport.checkpoints.adapters import vocabulary_with
 from qexport.checkpoints.contents import ADAPTER_CONFIG
 from qexport.checkpoints.source import Adapter, Source
-from qexport.models.load import auto_class, load_base, load_config, make_tables_float32
+from qexport.models.load import auto_class, empty_model, load_base, make_tables_float32, text_model_name
 from qexport.models.precision import compute_in_float32, mark_mapped, stored_type
 from qexport.models.weights import read_weights
 
@@ -31,15 +31,31 @@ def reference_model(source: Source, adapter: Adapter | None) -> Any:
 
 
 def _from_folder(source: Source) -> Any:
+    empty = empty_model(source)
     # Through links, so that transformers does not apply an adapter that was left beside its merged weights.
     with tempfile.TemporaryDirectory() as links:
         for file in source.folder().iterdir():
             if file.name != ADAPTER_CONFIG:
                 Path(links, file.name).symlink_to(file)
-        return auto_class(load_config(source)).from_pretrained(
+        return auto_class(empty.config).from_pretrained(
             links,
+            key_mapping=_renamings(empty),
             dtype=stored_type(read_weights(source)),
             attn_implementation="eager",
             trust_remote_code=False,
             weights_only=True,
         )
+
+
+def _renamings(empty: Any) -> dict[str, str]:
+    """For transformers to apply in turn. They are stated apart from the loader's, so that its mistakes show."""
+    renamings = {
+        r"^(?:(?:_\w+|module|pretrained_model|base_model\.model)\.)+": "",
+        r"^model\.(?:_\w+\.)+": "model.",
+        **{rf"\.{wrapper}\.": "." for wrapper in ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")},
+    }
+    text_model = text_model_name(empty)
+    if text_model == "model":
+        return renamings | {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
+    parts = dict(empty.get_decoder().named_children())
+    return renamings | {rf"^model\.{part}\.": f"{text_model}.{part}." for part in parts}

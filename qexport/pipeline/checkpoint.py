@@ -16,6 +16,7 @@ from qexport.models.parity import check_parity
 from qexport.models.reference import reference_model
 from qexport.models.sections import Decoder
 from qexport.models.tokenizer import Tokenizer
+from qexport.models.weights import check_forms_agree
 from qexport.pipeline.stages import Stages
 from qexport.plan.plan import Plan
 
@@ -67,6 +68,9 @@ def open_checkpoint(plan: Plan) -> Checkpoint:
     local = plan.source.downloaded()
     adapter = Adapter(**dict(plan.adapter)).downloaded() if plan.adapter else None
     stamps = Stamps.of(_files(local, adapter))
+    check_forms_agree(local)
+    if adapter:
+        check_forms_agree(adapter)
     vocabulary = load_config(local).get_text_config().vocab_size
     if adapter:
         vocabulary = vocabulary_with(adapter, vocabulary)

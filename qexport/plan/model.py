@@ -1,15 +1,16 @@
 """The model that an export names, found and checked without reading its weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
-from qexport.checkpoints import meta
-from qexport.checkpoints.adapters import check_adapter, vocabulary_with
+from qexport.checkpoints import formats, meta
+from qexport.checkpoints.adapters import check_adapter, check_shapes, vocabulary_with
 from qexport.checkpoints.architecture import Architecture, is_multimodal, read_architecture
-from qexport.checkpoints.contents import ADAPTER_CONFIG, has_tokenizer
-from qexport.checkpoints.source import Adapter, Source, check_tokenizer, locate
+from qexport.checkpoints.base_model import check_base
+from qexport.checkpoints.contents import ADAPTER_CONFIG, check_merged, has_tokenizer
+from qexport.checkpoints.outline import read_outline
+from qexport.checkpoints.source import NO_ADAPTER, Adapter, Source, check_tokenizer, locate, means_no_adapter
 from qexport.errors import InputError
+from qexport.plan.blame import blaming
 from qexport.plan.options import ExportOptions
 
 
@@ -17,29 +18,38 @@ class PlannedModel(NamedTuple):
     source: Source
     adapter: Adapter | None
     architecture: Architecture
-    notes: list[str]
+    notes: list[str]  # they go into the manifest, so they name no path
 
 
 def plan_model(options: ExportOptions) -> PlannedModel:
-    with _blaming("model"):
+    with blaming("model"):
         source, config = locate(options.model, options.revision)
         architecture = read_architecture(config, options.model)
         notes = []
         if is_multimodal(config):
             notes.append(f"Only the text model ({architecture.model_type}) is exported: images are left out.")
         if source.revision is None:
-            source.weights()
-            check_tokenizer(source.folder())
-            notes += _notes_on_files(source, options)
-    if not options.adapter:
+            notes += _check_files(source)
+        if not source.meta_file():
+            source.check_one_save()
+        if not options.adapter:
+            _refuse_dropped_adapter(source, options.model)
+    if not options.adapter or means_no_adapter(options.adapter):
         return PlannedModel(source, None, architecture, notes)
 
-    with _blaming("adapter"):
-        found, adapter_config = locate(options.adapter, config=ADAPTER_CONFIG)
+    with blaming("adapter"):
+        # A repository that holds both gives its adapter from the model's commit.
+        revision = source.revision if options.adapter == source.location else None
+        found, adapter_config = locate(options.adapter, revision, ADAPTER_CONFIG)
         adapter = Adapter(**dict(found))
-        local = adapter.downloaded()  # only its tensors' shapes say whether it adds tokens
-        check_adapter(local, adapter_config)
+        check_adapter(adapter, adapter_config)
+        local = adapter.downloaded()  # only its tensors' shapes say whether it fits, and whether it adds tokens
+        check_shapes(local, adapter_config, architecture)
         vocabulary = vocabulary_with(local, architecture.vocabulary)
+        if adapter.location != (source.location if source.revision else str(source.folder())):
+            _refuse_second_adapter(source, options.model)
+            if not check_base(options.adapter, adapter_config, source):
+                notes.append("The adapter fits the model's shapes. Its config does not show that this is its base.")
     if vocabulary != architecture.vocabulary:
         notes.append(f"The adapter changes the vocabulary from {architecture.vocabulary} to {vocabulary} tokens.")
     if has_tokenizer(local.folder()):
@@ -47,23 +57,36 @@ def plan_model(options: ExportOptions) -> PlannedModel:
     return PlannedModel(source, adapter, architecture.model_copy(update={"vocabulary": vocabulary}), notes)
 
 
-def _notes_on_files(source: Source, options: ExportOptions) -> Iterator[str]:
+def _check_files(source: Source) -> list[str]:
+    """Check a local model's files, and return the notes on them."""
+    weights = source.weights()
+    check_tokenizer(source.folder())
     if file := source.meta_file():
-        yield from meta.notes_on(file)
-    read, *others = source.weight_forms()
-    if others:
-        yield f"The weights are those of {read.name}, as in transformers. {others[0].name} beside it is not read."
-    if (source.folder() / ADAPTER_CONFIG).is_file() and not options.adapter:
-        yield (
-            "The adapter in the model's folder is taken to be merged already, as torchtune saves it. "
-            "If it is not, pass that folder as --adapter too."
+        meta.check_chat_format(file)
+        return meta.read_params(file).assumptions()
+    check_merged(source.location, read_outline(weights[0]))
+    return []
+
+
+def _refuse_dropped_adapter(source: Source, name: str) -> None:
+    """Nothing in the files tells merged weights, as torchtune saves them, from a base that lies beside its adapter."""
+    folders = formats.adapter_folders(source.file_names())
+    if not folders:
+        return
+    if source.revision is None:
+        merge = f"--adapter {source.folder() / folders[0]}"
+    else:
+        merge = f"--adapter {source.location}" if folders[0] == "." else f"a download of {folders[0]} as --adapter"
+    raise InputError(
+        f"{name} holds an adapter beside the model's weights, and nothing says whether it is merged into them. "
+        f"If it is not, pass {merge}. If it is, or to leave it out, pass --adapter {NO_ADAPTER}."
+    )
+
+
+def _refuse_second_adapter(source: Source, name: str) -> None:
+    if "." in formats.adapter_folders(source.file_names()):
+        raise InputError(
+            f"{name} holds an adapter of its own, which would be left out for the one that --adapter names. If it is "
+            "merged already or not wanted, export a copy of the model without the adapter's files. If both are "
+            "wanted, merge it first with PEFT's merge_and_unload."
         )
-
-
-@contextmanager
-def _blaming(option: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        error.key = error.key or option
-        raise

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -9,9 +10,9 @@ import torch
 
 from qexport.batch.parcels import Parcel, local_inputs, with_inputs
 from qexport.errors import GateError, InputError, QexportError
-from qexport.models import load
+from qexport.models import load, weights
 
-from support.checkpoints import VOCABULARY, edit_json, make_model, make_tokenizer, save_checkpoint
+from support.checkpoints import VOCABULARY, edit_json, edit_tensors, make_model, make_tokenizer, save_checkpoint
 from support.opening import checked, opened, planned
 from support.pipeline import error, float_logits
 
@@ -56,8 +57,63 @@ def test_of_weights_in_two_forms_the_one_that_is_loaded_is_hashed(folder):
         identities.add(identity(folder))
     assert len(identities) == 2
     (folder / "model.fp16.safetensors").rename(folder / "model.safetensors")
+    with pytest.raises(InputError, match=r"two different saves.*model\.safetensors and pytorch_model\.bin"):
+        opened(folder)
+    torch.save(make_model().bfloat16().state_dict(), folder / "pytorch_model.bin")
     assert holds(folder, make_model())
-    assert any("pytorch_model.bin beside it is not read" in note for note in planned(folder).notes)
+    (folder / "pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1")
+    assert holds(folder, make_model())
+
+
+def test_an_earlier_save_is_never_read_in_the_place_of_the_last(folder):
+    make_model(seed=1).save_pretrained(folder, max_shard_size="100KB")
+    with pytest.raises(InputError, match=r"two saves.*Remove the older"):
+        planned(folder)
+    index = (folder / "model.safetensors.index.json").read_text()
+    make_model(seed=2).save_pretrained(folder)
+    (folder / "model.safetensors.index.json").write_text(index)  # its shards are gone
+    assert holds(folder, make_model(seed=2))
+
+
+def rename_tensors(folder, rename):
+    edit_tensors(
+        folder / "model.safetensors",
+        lambda tensors: tensors.update({rename(name): tensors.pop(name) for name in list(tensors)}),
+    )
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        "_orig_mod.{}".format,
+        "module.{}".format,
+        "_orig_mod.module.{}".format,
+        "base_model.model.{}".format,
+        "pretrained_model.{}".format,
+        "_forward_module.model.{}".format,
+        lambda name: re.sub(r"(layers\.\d\.)", r"\1_checkpoint_wrapped_module._orig_mod.", name),
+        "language_model.{}".format,
+        lambda name: name.replace("model.", "model.language_model."),
+    ],
+)
+def test_what_a_trainers_wrappers_add_to_the_tensors_is_passed_over(rename, folder):
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update({"v_head.summary.bias": torch.ones(1)}))
+    rename_tensors(folder, lambda name: name if name.startswith("v_head") else rename(name))
+    assert holds(folder, make_model())
+
+
+def test_a_planted_wrong_renaming_fails_the_float_check(folder, monkeypatch):
+    rename_tensors(folder, "_orig_mod.{}".format)
+    swap = str.maketrans("01", "10")
+    monkeypatch.setattr(weights, "_unwrapped", lambda name: name.removeprefix("_orig_mod.").translate(swap))
+    with pytest.raises(GateError, match="differs from the original"):
+        checked(opened(folder))
+
+
+def test_the_state_of_an_unmerged_peft_model_is_named(folder):
+    rename_tensors(folder, lambda name: "base_model.model." + name.replace("q_proj", "q_proj.base_layer"))
+    with pytest.raises(InputError, match=r"not merged.*merge_and_unload"):
+        planned(folder)
 
 
 def test_a_config_may_name_the_weights(folder):

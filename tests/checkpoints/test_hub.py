@@ -1,21 +1,29 @@
 """Hub repositories, against a stand-in server on loopback."""
 
+import collections
 import hashlib
 import http.server
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import threading
 
 import pytest
+from safetensors.numpy import save_file
 
 COMMIT, TOKEN = "a" * 40, "hf_notARealToken1234567890"
 
 
 @pytest.fixture
 def hub(checkpoint, tmp_path):
-    """The environment of a client of a Hub that has `org/tiny`, at the branches main and v2, and `org/gated`."""
+    """The environment of a client of a Hub that has `org/tiny`, at the branches main and v2, and `org/gated`.
+
+    Each folder in `tmp_path/org` is a repository too, and `org/status-N` answers with that status.
+    """
+    requests = collections.Counter()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -28,7 +36,14 @@ def hub(checkpoint, tmp_path):
                 return self.reply(403, error="GatedRepo")
             if "/datasets/" in path:
                 return self.reply(403)
-            if "/org/tiny" not in path:
+            repository = path.partition("/org/")[2].partition("/")[0]
+            folder = checkpoint if repository in ("tiny", "busy", "unlisted") else tmp_path / "org" / repository
+            requests[repository] += 1
+            if repository.startswith("status-"):
+                return self.reply(int(repository[-3:]), message="The reason")
+            if (repository == "busy" and requests[repository] < 5) or "/api/models/org/unlisted" in path:
+                return self.reply(429, message="Slow down")
+            if not folder.is_dir():
                 return self.reply(404, error="RepoNotFound")
             if path.startswith("/api/"):
                 files = [
@@ -39,21 +54,23 @@ def hub(checkpoint, tmp_path):
                         "size": file.stat().st_size,
                         "oid": etag(file.read_bytes()),
                     }
-                    for file in checkpoint.iterdir()
+                    for file in folder.iterdir()
                 ]
                 listing = files if "/tree/" in path else {"id": "org/tiny", "sha": COMMIT, "siblings": files}
                 return self.reply(200, json.dumps(listing).encode())
             revision, name = path.split("/")[-2:]
             if revision not in ("main", "v2", COMMIT):
                 return self.reply(404, error="RevisionNotFound")
-            return self.reply(200, (checkpoint / name).read_bytes())
+            if not (folder / name).is_file():
+                return self.reply(404, error="EntryNotFound")
+            return self.reply(200, (folder / name).read_bytes())
 
         do_HEAD = do_GET
 
-        def reply(self, status, body=b"", error=""):
+        def reply(self, status, body=b"", error="", message=""):
             self.send_response(status)
             headers = {"Content-Length": len(body), "ETag": etag(body), "X-Repo-Commit": COMMIT, "X-Error-Code": error}
-            for name, value in headers.items():
+            for name, value in (headers | {"X-Error-Message": message}).items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
@@ -62,7 +79,7 @@ def hub(checkpoint, tmp_path):
             pass
 
     def etag(body):
-        return hashlib.sha1(body).hexdigest()
+        return hashlib.sha256(body).hexdigest()
 
     released = threading.Event()
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -92,6 +109,66 @@ def test_each_hub_failure_has_its_message(cli, hub, tmp_path, arguments, code, m
     result = cli(*arguments, "--soc", "SM8550", "--out", tmp_path / "out", env=hub)
     assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (code, True, False)
     assert not (tmp_path / "out").exists()
+
+
+PLAN_EACH = """
+import json, sys, time
+import qexport
+
+time.sleep = lambda seconds: None  # between the library's retries
+for model, adapter in json.loads(sys.argv[1]):
+    try:
+        plan = qexport.plan_export(model, "SM8550", context=64, adapter=adapter)
+        print("planned", plan.adapter and plan.adapter.location)
+    except qexport.QexportError as error:
+        print(error.exit_code, error)
+"""
+
+
+def assert_plans(hub, cases):
+    """`cases` has a pattern for the outcome of each model and adapter. One process plans them all."""
+    command = [sys.executable, "-c", PLAN_EACH, json.dumps(list(cases))]
+    result = subprocess.run(command, env=hub, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    for pattern, line in zip(cases.values(), result.stdout.splitlines(), strict=True):
+        assert re.match(pattern, line) and "Check the network" not in line, line
+
+
+def test_the_hubs_status_and_message_are_given_after_its_retries(hub):
+    cases = {
+        ("org/status-403", None): "1 .*403 Forbidden: The reason.*token",
+        ("org/status-429", None): "1 .*429 Too Many Requests: The reason.*later",
+        ("org/tiny", "org/status-503"): "1 .*503 Service Unavailable: The reason.*later",
+        ("org/unlisted", None): "1 .*429 Too Many Requests: Slow down",
+        ("org/busy", None): "planned",
+    }
+    assert_plans(hub, cases)
+
+
+def test_a_repository_is_recognized_as_a_folder_is(hub, checkpoint, tmp_path):
+    for name in ("both", "lora", "gguf"):
+        (tmp_path / "org" / name).mkdir(parents=True)
+    (tmp_path / "org/gguf/tiny.Q4_K_M.gguf").touch()
+    for name in ("both", "lora"):
+        config = {"peft_type": "LORA", "base_model_name_or_path": "org/tiny"}
+        (tmp_path / "org" / name / "adapter_config.json").write_text(json.dumps(config))
+        save_file({}, tmp_path / "org" / name / "adapter_model.safetensors")
+    for name in ("both", "mirror", "tuned", "embedder"):
+        shutil.copytree(checkpoint, tmp_path / "org" / name, dirs_exist_ok=True)
+    (tmp_path / "org/embedder/modules.json").write_text("[]")
+    save_file({}, tmp_path / "org/tuned/model.safetensors")
+    cases = {
+        ("org/both", None): "2 .*--adapter org/both.*--adapter none",
+        ("org/both", "none"): "planned None",
+        ("org/both", "org/both"): "planned org/both",
+        ("org/lora", None): r"2 .*a PEFT adapter.*\(org/tiny\)",
+        ("org/gguf", None): "2 .*GGUF",
+        ("org/embedder", None): "2 .*sentence-transformers",
+        ("org/tuned", "org/lora"): "2 .*was trained on org/tiny",
+        ("org/mirror", "org/lora"): "planned org/lora",
+        (str(tmp_path / "org/mirror"), "org/lora"): "planned org/lora",
+    }
+    assert_plans(hub, cases)
 
 
 def test_a_hub_that_refuses_a_data_set_is_a_failed_download(hub):

@@ -1,6 +1,7 @@
 """Adapters as PEFT saves them, against the model that was being trained."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -145,6 +146,8 @@ def test_a_planted_wrong_merge_fails_the_float_check(case, wrong, tmp_path, monk
         ({"arrow_config": {"top_k": 2}}, "Arrow"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
+        ({"init_lora_weights": "lora_ga"}, "lora_ga"),
+        ({"init_lora_weights": "loftq"}, "LoftQ.*merge_and_unload"),
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
     ],
 )
@@ -174,14 +177,19 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
         checked(open_both(tmp_path))
 
 
+def test_a_base_beside_its_adapter_gets_it_once(tmp_path):
+    expected = train(tmp_path)
+    folder = shutil.copytree(tmp_path / "base", tmp_path / "adapter", dirs_exist_ok=True)
+    assert error(logits(checked(opened(folder, adapter=folder))), expected) < 1e-4
+
+
 def test_merged_weights_with_their_adapter_beside_them_get_it_once(tmp_path):
     expected = train(tmp_path)
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     folder = save_checkpoint(
         tmp_path / "adapter", peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
     )
-    assert any("merged already" in note for note in planned(folder).notes)
-    assert error(logits(checked(opened(folder))), expected) < 1e-4
+    assert error(logits(checked(opened(folder, adapter="none"))), expected) < 1e-4
     # As an adapter, the same folder gives its LoRA alone, and that is what is hashed.
     before = open_both(tmp_path)
     assert error(logits(checked(before)), expected) < 1e-4

@@ -78,7 +78,7 @@ def write_sentencepiece(folder, model_type="bpe"):
 def save_llama_3(folder, params=LLAMA_3):
     model = metas_model(params)
     torch.save(model.state_dict() | {"rope.freqs": torch.ones(16)}, folder / "consolidated.00.pth")
-    (folder / "params.json").write_text(json.dumps(params))
+    (folder / "params.json").write_text(json.dumps(params | {"instruct": False}))
     write_tiktoken(folder)
     return folder, model
 
@@ -142,7 +142,9 @@ def test_tiktokens_ids_are_kept_and_the_chat_format_is_asked_for(tmp_path):
     encode = tiktoken.Encoding("tiny", pat_str=LLAMA_3_WORDS, mergeable_ranks=RANKS, special_tokens={}).encode
     first = len(RANKS)
     assert opened(folder).tokenizer().prompt(TEXT) == [first, *encode(TEXT)]
-    assert any('"instruct": true' in note for note in planned(folder).notes)
+    edit_json(folder / "params.json", instruct=None)
+    with pytest.raises(InputError, match=r'"instruct": false.*"instruct": true'):
+        planned(folder)
 
     edit_json(folder / "params.json", instruct=True)
     tokenizer = opened(folder).tokenizer()
@@ -153,6 +155,17 @@ def test_tiktokens_ids_are_kept_and_the_chat_format_is_asked_for(tmp_path):
     write_tiktoken(folder, RANKS | {b"ab": 261})
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     assert opened(folder).tokenizer().prompt("ab") == [261]
+
+
+def test_llama_2_is_a_chat_model_only_with_its_template(tmp_path):
+    write_sentencepiece(save_llama_3(tmp_path, LLAMA_2)[0])
+    assert not opened(tmp_path).tokenizer().has_chat
+    for instruct in (True, None):
+        edit_json(tmp_path / "params.json", instruct=instruct)
+        with pytest.raises(InputError, match=r"put the chat_template\.jinja"):
+            planned(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("[INST] {{ messages[0].content }} [/INST]")
+    assert opened(tmp_path).tokenizer().chat_text("a") == "[INST] a [/INST]"
 
 
 @pytest.mark.parametrize(("dim", "layers", "factor"), [(2048, 16, 32), (3072, 28, 32), (4096, 32, 8)])

@@ -1,6 +1,7 @@
 """The text model of a multimodal checkpoint, against transformers' whole model."""
 
 import json
+import re
 
 import peft
 import pytest
@@ -8,8 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from qexport.checkpoints.architecture import model_types
+from qexport.errors import InputError
 
-from support.checkpoints import TINY, make_tokenizer, randomize, save_checkpoint
+from support.checkpoints import TINY, edit_tensors, make_tokenizer, randomize, save_checkpoint
 from support.opening import checked, opened, planned
 from support.pipeline import drive, emulate, error, float_logits, quantize
 
@@ -49,6 +51,25 @@ def test_the_text_model_is_taken_out(model_type, tmp_path):
     model = checked(opened(tmp_path))
     assert (plan.architecture.model_type, plan.architecture.tested) == (model.config.model_type, True)
     assert error(float_logits(model), float_logits(whole)) < 1e-5
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma4", "idefics3"])
+@pytest.mark.parametrize("prefix", [None, "model."])
+def test_a_checkpoint_without_its_vision_tensors_gives_the_same_text_model(model_type, prefix, tmp_path):
+    def keep_text(tensors):
+        for name in list(tensors):
+            tensor = tensors.pop(name)
+            if "lm_head" in name:
+                tensors[name] = tensor
+            elif text := re.search(r"(?:language|text)_model\.(?:model\.)?(.+)", name):
+                tensors[prefix + text[1] if prefix else name] = tensor
+
+    whole = make_whole(model_type)
+    edit_tensors(save_checkpoint(tmp_path, whole) / "model.safetensors", keep_text)
+    assert error(float_logits(checked(opened(tmp_path))), float_logits(whole)) < 1e-5
+    edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors.pop(max(tensors)))
+    with pytest.raises(InputError, match="lacks tensors"):
+        opened(tmp_path).float_model()
 
 
 def test_a_fine_tuned_text_model_compiles_to_the_whole_models_logits(tmp_path):
