@@ -21,6 +21,7 @@ UNREPEATABLE_STARTS = ("pissa_niter", "corda", "astra", "lora_ga")
 # LLaVA's and LongLoRA's trainers save here what they trained beside the LoRA. PEFT does not read these files.
 SIDE_WEIGHTS = ("non_lora_trainables.bin", "trainable_params.bin")
 LORA_MATRIX = re.compile(r"\.layers\.(?P<layer>\d+)\.(?:\w+\.)*?(?P<module>\w+)\.lora_(?P<side>[AB])\.weight$")
+TABLE_WITH_WIDTH = re.compile(r"\.(embed_tokens|lm_head)\.((base_layer\.|lora_A\.)?weight|lora_embedding_B)$")
 PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 NOT_TEXT = re.compile(r"vision|audio|encoder|connector")
 
@@ -62,7 +63,7 @@ def check_adapter(adapter: Adapter, config: dict[str, Any]) -> None:
 
 
 def check_shapes(adapter: Adapter, config: dict[str, Any], model: Architecture) -> None:
-    """Refuse a LoRA matrix that has no place in the model. The load checks those that a config does not describe."""
+    """Refuse a tensor that has no place in the model. The load checks those that a config does not describe."""
     if config.get("use_bdlora"):  # its matrices hold only their diagonal blocks
         return
     (file,) = adapter.weights()
@@ -76,8 +77,11 @@ def check_shapes(adapter: Adapter, config: dict[str, Any], model: Architecture) 
 
 
 def _misfit(name: str, shape: Shape, model: Architecture) -> str | None:
-    match = LORA_MATRIX.search(name)
-    if not match or NOT_TEXT.search(name):
+    if NOT_TEXT.search(name):
+        return None
+    if TABLE_WITH_WIDTH.search(name) and model.width not in shape:
+        return f"has the shape {list(shape)}, and the model's width is {model.width}"
+    if not (match := LORA_MATRIX.search(name)):
         return None
     layer = int(match["layer"])
     if layer >= model.layers:

@@ -79,7 +79,7 @@ def embedding_model(names: Collection[str]) -> str | None:
         return None
     return (
         "is a sentence-transformers model, which gives embeddings or scores and no text. Export the language model "
-        f"that it was trained from. If this one does write text, export a copy without {' and '.join(found)}."
+        f"that it was trained from. If this one does write text, export a copy without {', '.join(found)}."
     )
 
 

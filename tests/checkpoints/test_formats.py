@@ -6,10 +6,14 @@ import shutil
 import pytest
 import torch
 
+from qexport.checkpoints.adapters import check_shapes
+from qexport.checkpoints.architecture import read_architecture
 from qexport.checkpoints.base_model import is_same_name
+from qexport.checkpoints.source import Adapter
 from qexport.errors import InputError
 
 from support.checkpoints import edit_json, make_model, save_checkpoint
+from support.families import CASES
 from support.opening import planned
 
 LORA = {"peft_type": "LORA", "base_model_name_or_path": "org/base"}
@@ -107,6 +111,7 @@ def test_a_second_adapter_does_not_drop_the_models_own(checkpoint, tmp_path):
     [
         ({"inputs": 128}, "has 96 inputs"),
         ({"outputs": 32}, "has 64 outputs"),
+        ({"module": "lm_head"}, "width is 64"),
         ({"module": "model.layers.2.mlp.down_proj"}, "the model has 2 layers"),
         ({"module": "model.layers.0.self_attn.qkv_proj", "inputs": 64, "outputs": 192}, "has 128 outputs"),
     ],
@@ -114,6 +119,21 @@ def test_a_second_adapter_does_not_drop_the_models_own(checkpoint, tmp_path):
 def test_an_adapter_of_other_shapes_is_refused_by_the_plan(shape, message, checkpoint, tmp_path):
     with pytest.raises(InputError, match=f"does not fit.*{message}.*org/larger"):
         planned(checkpoint, adapter=save_adapter(tmp_path, "org/larger", **shape))
+
+
+@pytest.mark.parametrize("family", CASES)
+def test_a_lora_on_every_linear_layer_fits_its_own_model(family, tmp_path):
+    model = make_model(family, **CASES[family][0])
+    tensors = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            tensors[f"base_model.model.{name}.lora_A.weight"] = torch.ones(4, layer.in_features)
+            tensors[f"base_model.model.{name}.lora_B.weight"] = torch.ones(layer.out_features, 4)
+    torch.save(tensors, tmp_path / "adapter_model.bin")
+    adapter, architecture = Adapter(location=str(tmp_path)), read_architecture(model.config.to_dict(), family)
+    check_shapes(adapter, {}, architecture)
+    with pytest.raises(InputError, match="does not fit"):
+        check_shapes(adapter, {}, architecture.model_copy(update={"heads": 7}))
 
 
 @pytest.mark.parametrize(
