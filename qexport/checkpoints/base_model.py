@@ -61,9 +61,9 @@ def _same_as_repository(model: Source, repository: str) -> bool:
         file = model.weights()[0]
         theirs = hub.size_and_sha256(repository, None, file.name)
         return theirs is not None and theirs[0] == file.stat().st_size and theirs[1] == file_sha256(file)
-    name = min((name for name in model.file_names() if re.fullmatch(r"model[^/]*\.safetensors", name)), default=None)
-    theirs = name and hub.size_and_sha256(repository, None, name)
-    return bool(name and theirs and theirs == hub.size_and_sha256(model.location, model.revision, name))
+    names = [name for name in model.file_names() if re.fullmatch(r"model[^/]*\.safetensors", name)]
+    theirs = hub.size_and_sha256(repository, None, min(names)) if names else None
+    return theirs is not None and theirs == hub.size_and_sha256(model.location, model.revision, min(names))
 
 
 def _is_named(model: Source, base: str) -> bool:
