@@ -1,7 +1,7 @@
 """Finding known causes in a runner's log or a logcat."""
 
-import codecs
 import functools
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,5 +89,4 @@ def read_log(stream: BinaryIO, name: str) -> str:
             f"The log {name} is larger than the limit of {MAX_LOG_BYTES // 2**20} MiB. "
             "Give its end, for one with `tail -n 100000 LOG | qexport explain`."
         )
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return content.decode(json.detect_encoding(content), errors="replace")

@@ -36,23 +36,74 @@ graph-too-large:
   cause: One graph is over the chip's limit, which is 2 GiB up to HTP V69 and on some small chips, and else 3.5 GiB.
   cure: Export with more --shards.
 
+too-large-to-serialize:
+  patterns: ['error during serialize: memory usage too large']
+  hints: ['[Ee]rr(or)?( [Cc]ode)?[ :=]{1,3}(5007|0x138f)\b']
+  effect_of: [graph-too-large]
+  cause: QNN's compiler could not write out a context, probably because the model is in too few shards.
+  cure: Export with more --shards.
+
 unknown-chip-variant:
   patterns: ['No Snapdragon SO[Cc] detected']
-  hints: ['Failed to load skel, error: 4000']
   cause: The QNN runtime on the device does not know this variant of the chip. The export is not at fault.
   cure: Ship a newer QNN runtime. CQ8750S, for one, is reported to need 2.43 or later.
 
-wrong-qnn-libraries:
+skel-not-found:
   effect_of: &session-failures [context-too-large, total-too-large, dsp-memory, unknown-chip-variant]
+  patterns:
+    - 'qnn_open( failed)?[ ,:=]{1,3}0x80000406'
+    - 'Unable to load lib 0x80000406'
+  cause: The DSP did not find QNN's skel library.
+  cure: &ship-the-skel >-
+    Put the libQnnHtpV*Skel.so for this chip's HTP version on the device, and its folder first in ADSP_LIBRARY_PATH,
+    before QNN is loaded. An app must have it as a file, outside the APK.
+
+skel-path:
+  effect_of: *session-failures
+  patterns: ['qnn_open( failed)?[ ,:=]{1,3}0x80000600']
+  cause: The DSP could not open QNN's skel library, probably because ADSP_LIBRARY_PATH does not lead to the shipped one.
+  cure: *ship-the-skel
+
+wrong-qnn-libraries:
+  effect_of: *session-failures
+  patterns: ['[Ll]ib(rary)? id mismatch']
+  cause: &mixed-versions The QNN libraries are of different versions, usually because the phone's own were picked up.
+  cure: &one-sdk >-
+    Point both LD_LIBRARY_PATH and ADSP_LIBRARY_PATH at the libraries that you ship,
+    and take all of them from one SDK.
+
+# QNN asks the skel for its version first, so these lines also follow any failure to open it.
+skel-version:
+  effect_of:
+    - context-too-large
+    - total-too-large
+    - dsp-memory
+    - unknown-chip-variant
+    - skel-not-found
+    - skel-path
+    - skel-not-opened
+    - wrong-qnn-libraries
+    - missing-library
   patterns:
     - 'Failed to retrieve skel build id'
     - 'Error in verify skel version'
-    - '[Ll]ib(rary)? id mismatch'
   hints: ['[Ee]rr(or)?( [Cc]ode)?[ :=]{1,3}(1008|10010)\b']
-  cause: The QNN libraries are of different versions, usually because the phone's own were picked up.
+  cause: *mixed-versions
+  cure: *one-sdk
+
+skel-not-loaded:
+  hints: ['Failed to load skel, error: 4000', 'Unable to load Remote symbols 4000', 'loadRemoteSymbols failed with err 4000']
+  cause: >-
+    Most likely a library is missing from the app or from the folder on the device.
+    If all are there, the QNN runtime may not know this variant of the chip.
   cure: >-
-    Point both LD_LIBRARY_PATH and ADSP_LIBRARY_PATH at the libraries that you ship,
-    and take all of them from one SDK.
+    Ship both libQnnHtpV*Stub.so and libQnnHtpV*Skel.so for this chip's HTP version, and in an app declare
+    libcdsprpc.so with uses-native-library. Only if that does not help, ship a newer QNN runtime.
+
+other-htp:
+  patterns: ['Unsupported HTP arch \d+ from device custom config']
+  cause: The file was exported with the --soc of a chip that has another HTP version than this one.
+  cure: Export with the --soc that `adb shell getprop ro.soc.model` prints.
 
 newer-htp:
   patterns: ['Request feature arch with value \d+ unsupported']
@@ -75,8 +126,8 @@ older-qnn-runtime:
     - 'Qnn API version [\d.]{1,20} is mismatched'
   cause: The QNN runtime is older than the compiler that made the file.
   cure: >-
-    Ship a qnn-runtime at least as new as the version that `qexport inspect` shows,
-    or export with QNN_SDK_ROOT set to the older SDK.
+    Ship a qnn-runtime at least as new as the version that `qexport inspect` shows.
+    For a runtime of 2.47 or later, an export with QNN_SDK_ROOT set to that SDK works too.
 
 no-prefill-method:
   patterns: ['No method named .prefill_forward.']
@@ -104,10 +155,19 @@ no-unsigned-session:
     No export setting is known to help. Make sure that ADSP_LIBRARY_PATH holds the skel library,
     then ask the device's maker whether apps may use the DSP.
 
-skel-not-found:
-  hints: ['DspTransport\.openSession qnn_open failed']
-  cause: The DSP could not open QNN's skel library.
-  cure: Point ADSP_LIBRARY_PATH at the folder with the libQnnHtpV*Skel.so for this chip's HTP version.
+skel-not-opened:
+  effect_of:
+    - context-too-large
+    - total-too-large
+    - dsp-memory
+    - unknown-chip-variant
+    - skel-not-found
+    - skel-path
+    - no-unsigned-session
+    - wrong-qnn-libraries
+  patterns: ['DspTransport\.openSession qnn_open failed']
+  cause: The DSP could not open QNN's skel library. It may be missing, or the device may deny this process the DSP.
+  cure: *ship-the-skel
 
 wide-cache-on-old-htp:
   patterns: ['has incorrect Value 6[89], expected >= 73']
@@ -127,6 +187,21 @@ no-qnn-backend:
   patterns: ['Backend QnnBackend is not registered']
   cause: This ExecuTorch runtime was built without the QNN backend.
   cure: Depend on executorch-android-qnn, or build with EXECUTORCH_BUILD_QNN=ON.
+
+android-without-qnn:
+  patterns: ['Invalid model type category: 4\b']
+  cause: The app's ExecuTorch library (AAR) was probably built without QNN, so it does not know model type 4.
+  cure: Depend on executorch-android-qnn in place of executorch-android, or build the AAR with EXECUTORCH_BUILD_QNN=ON.
+
+wrong-input-shape:
+  patterns:
+    - 'Attempted to change the tensor rank'
+    - 'Attempted to resize a static tensor'
+    - 'ETensor rank is immutable'
+  cause: The runner's inputs do not have the file's shapes, so it is the wrong runner, release or layout for this file.
+  cure: >-
+    `qexport inspect` names the runner and the releases that read the file.
+    Use those, or export again with the --layout and --runtime of your runner.
 
 prompt-too-long:
   patterns: ['sequence length exceeded']

@@ -20,6 +20,12 @@ AFTER_MEMORY = (
     "\ncreateUnsignedPD unsigned PD or DSPRPC_GET_DSP_INFO not supported by HTP"
     "\nError in verify skel version\nFailed to load skel, error: 1002"
 )
+AFTER_OPEN = (
+    "\nFailed to retrieve skel build id: err: 1008\nError in verify skel version"
+    "\nFailed to load skel, error: 4000\nTransport layer setup failed: 14001"
+)
+NO_SESSION = "DspTransport.openSession qnn_open failed, {}, prio 100"
+TOO_LARGE = "graph_prepare.cc:838::ERROR:error during serialize: memory usage too large"
 FAULTS = [
     ("context-too-large", NO_PD.format(1, 4025634048) + AFTER_MEMORY),
     ("context-too-large", NO_PD.format(1, 2107622144)),
@@ -32,17 +38,31 @@ FAULTS = [
     ("graph-too-large", "graph requires estimated allocation of 2315388 KB, limit is 2097152 KB"),
     ("less-vtcm", "Request feature vtcm size with value 8388608 unsupported\nFailed with error 5005"),
     ("unknown-chip-variant", "No Snapdragon SOC detected"),
-    ("unknown-chip-variant", "Failed to load skel, error: 4000"),
+    ("unknown-chip-variant", "No Snapdragon SOC detected" + AFTER_OPEN),
+    ("skel-not-loaded", "Failed to load skel, error: 4000\nTransport layer setup failed: 14001"),
+    ("missing-library", 'dlopen failed: library "libQnnHtpV75Stub.so" not found' + AFTER_OPEN),
+    ("skel-not-found", NO_SESSION.format("0x80000406") + AFTER_OPEN),
+    ("skel-not-found", "qnn_open failed, 0x80000406\nFailed to retrieve skel build id"),
+    ("skel-path", NO_SESSION.format("0x80000600") + AFTER_OPEN),
+    ("skel-path", "qnn_open=0x80000600\nFailed to create device, error 14001"),
+    ("skel-not-opened", NO_SESSION.format("0x80000416") + AFTER_OPEN),
+    ("android-without-qnn", "Invalid model type category: 4. Valid values are: 1 or 2\nError Code 18"),
+    ("other-htp", "QnnDsp <E> Unsupported HTP arch 73 from device custom config\nFailed with error 1008"),
+    ("too-large-to-serialize", "Can't get graph binary to be saved to cache. Error 5007"),
+    ("too-large-to-serialize", TOO_LARGE),
+    ("graph-too-large", f"graph requires estimated allocation of 2741569 KB, limit is 2097152 KB\n{TOO_LARGE}"),
+    ("wrong-input-shape", "Attempted to change the tensor rank which is immutable: old=3, new=4\nError code: 0x12"),
+    ("wrong-input-shape", "Attempted to resize a static tensor. Expected shape (1, 1), but received (1, 9)."),
     ("older-qnn-runtime", "Unknown QNN BinaryInfo version 3."),
     ("older-qnn-runtime", "Qnn API version 2.14.0 is mismatched. The minimum supported version is 2.21.0."),
     ("older-qnn-runtime", "Failed to interpret QNN context binary. Error code 30010."),
     ("prompt-past-prefill", "The sequence length exceeds the maximum limit that the prompt processor can handle."),
     ("dsp-restart", "QnnDsp <E> SSR Detected - You must restart the context"),
     ("dma-failure", "Dma execution failed on the skel side. result = 1100 transport error = 0"),
-    ("wrong-qnn-libraries", "QnnDsp <E> Failed to retrieve skel build id: err: 10010"),
-    ("wrong-qnn-libraries", "QnnDsp <E> Error in verify skel version"),
-    ("wrong-qnn-libraries", "QnnDsp <E> Stub lib id mismatch: expected (v2.37), detected (v2.20)"),
-    ("wrong-qnn-libraries", "QnnDsp <E> Failed to load skel, error: 1008"),
+    ("skel-version", "QnnDsp <E> Failed to retrieve skel build id: err: 10010"),
+    ("skel-version", "QnnDsp <E> Error in verify skel version"),
+    ("wrong-qnn-libraries", "QnnDsp <E> Stub lib id mismatch: expected (v2.37), detected (v2.20)" + AFTER_OPEN),
+    ("skel-version", "QnnDsp <E> Failed to load skel, error: 1008"),
     ("newer-htp", "QnnDsp <E> Request feature arch with value 79 unsupported\nFailed with error 5005"),
     ("older-qnn-runtime", "<E> Using newer context binary on old SDK\nCan't create context from binary. Error 5000."),
     ("older-qnn-runtime", "Can't create context from binary. Error 5000."),
@@ -89,6 +109,11 @@ def test_every_signature_has_a_case():
     assert {name for pattern in signatures().values() for name in pattern.effect_of} < set(signatures())
 
 
+def test_error_4000_blames_a_missing_library_before_the_chip():
+    (found,) = explain("Failed to load skel, error: 4000").causes
+    assert found.cause.index("library is missing") < found.cause.index("variant of the chip")
+
+
 def test_a_json_error_is_harmless_only_if_the_tokenizer_loads():
     line = "Error parsing json file: [json.exception.parse_error.101] parse error at line 1, column 1"
     assert [item.id for item in explain(line).harmless] == ["tokenizer-not-json"]
@@ -105,7 +130,9 @@ def test_a_regex_error_without_the_fallback_is_not_called_harmless():
     assert not explain("invalid perl operator: (?!").harmless
 
 
-@pytest.mark.parametrize(("encoding", "tail"), [("utf-8", b"\xff\x00"), ("utf-8-sig", b""), ("utf-16", b"")])
+@pytest.mark.parametrize(
+    ("encoding", "tail"), [("utf-8", b"\xff\x00"), ("utf-8-sig", b""), ("utf-16", b""), ("utf-16-le", b"")]
+)
 def test_reads_files_as_people_save_them(tmp_path, capsys, encoding, tail):
     log = tmp_path / "my [log].txt"
     log.write_bytes("[/red] \x1b[31mError in verify skel version\x07\r\n".encode(encoding) + tail)
