@@ -7,7 +7,6 @@ import shutil
 from functools import partial
 from importlib import metadata
 
-import psutil
 from packaging.requirements import Requirement
 
 from qexport.bundle.describe import size
@@ -18,6 +17,7 @@ from qexport.events import Listener, ignore, stage
 from qexport.host import sdk
 from qexport.host.cache import cache_root
 from qexport.host.isolation import new_log, run_in_worker
+from qexport.host.memory import free_memory, total_memory
 from qexport.runner import version_tuple
 from qexport.worker import calls
 
@@ -95,10 +95,11 @@ def _compiler() -> Check:
 
 
 def _memory() -> Check:
-    memory = psutil.virtual_memory()
-    detail = f"{size(memory.available)} free of {size(memory.total)}"
-    if memory.available < LOW_MEMORY_BYTES:
-        return doubtful("Memory", detail, "Close other programs. An export's --dry-run says how much it needs.")
+    free = free_memory()
+    detail = f"{size(free)} free of {size(total_memory())}"
+    if free < LOW_MEMORY_BYTES:
+        fix = "Close other programs, or raise the container's limit. An export's --dry-run says how much it needs."
+        return doubtful("Memory", detail, fix)
     return passed("Memory", detail)
 
 

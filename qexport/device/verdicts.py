@@ -9,12 +9,11 @@ from qexport.device.layout import Layout
 from qexport.device.pte import QnnOptions
 from qexport.errors import QexportError
 from qexport.files.schema import Record
-from qexport.host.sdk import library_version
+from qexport.host.sdk import OLDEST_QNN, library_version
 from qexport.quant_recipes.socs import Soc
 from qexport.runner import LAST_RELEASE_ON_OLD_QNN, OLD_QNN, version_tuple
 
 Status = Literal["ok", "warning", "failed"]
-OLDER_QNN_CURES = "Use QNN {compiler} or later on the device, or export with QNN_SDK_ROOT set to an SDK of {runtime}."
 
 
 class Check(Record):
@@ -53,8 +52,15 @@ def judge_qnn(compiler: str | None, runtime: str) -> Check:
         return doubtful("QNN", "The file does not name its compiler.", "Use the QNN version that it was exported with.")
     if version_tuple(runtime) < version_tuple(compiler):
         detail = f"QNN {runtime} refuses a file from the newer compiler {compiler} (error 5000)."
-        return failed("QNN", detail, OLDER_QNN_CURES.format(compiler=compiler, runtime=runtime))
+        return failed("QNN", detail, _older_qnn_fix(compiler, runtime))
     return passed("QNN", f"QNN {runtime} loads what {compiler} compiled.")
+
+
+def _older_qnn_fix(compiler: str, runtime: str) -> str:
+    fix = f"Use QNN {compiler} or later on the device"
+    if version_tuple(runtime) < version_tuple(OLDEST_QNN):
+        return f"{fix}. qexport cannot compile for a QNN before {OLDEST_QNN}."
+    return f"{fix}, or export with QNN_SDK_ROOT set to an SDK of {runtime}."
 
 
 def versions_of(libraries: Iterable[Path]) -> dict[str, str]:
@@ -93,7 +99,7 @@ def release_warnings(layout: Layout | None, compiler: str | None, runtime: str) 
     release = version_tuple(runtime)
     if compiler and release <= LAST_RELEASE_ON_OLD_QNN and version_tuple(OLD_QNN) < version_tuple(compiler):
         detail = f"ExecuTorch {runtime} ships with QNN {OLD_QNN}, which refuses a file from {compiler}."
-        yield doubtful("QNN", detail, OLDER_QNN_CURES.format(compiler=compiler, runtime=OLD_QNN))
+        yield doubtful("QNN", detail, _older_qnn_fix(compiler, OLD_QNN))
     if layout and layout.needs_1_3_on_android and release < (1, 3):
         detail = f"The Android module of {runtime} takes only a 16-bit cache."
         yield doubtful("Android", detail, "In an app, use ExecuTorch 1.3 or later.")

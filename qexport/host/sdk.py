@@ -11,12 +11,17 @@ import re
 import sys
 from pathlib import Path
 
+from packaging.version import Version
+
 from qexport.errors import InputError, QexportError
 from qexport.host.cache import cache_root, digest
 
 LIBRARIES = ("libQnnSystem.so", "libQnnHtp.so")
 SDK_LAYOUT = Path("lib/x86_64-linux-clang")
 OLDEST_GLIBC = (2, 35)
+# QnnHtpDevice_CustomConfig_t changed between 2.37 and this version. ExecuTorch 1.6 writes the new layout, in which
+# an older compiler reads the chip's id as 0.
+OLDEST_QNN = "2.47"
 
 
 def check_host() -> None:
@@ -38,16 +43,22 @@ def library_folder() -> Path:
     """The user's own SDK if QNN_SDK_ROOT names one, else the libraries of the onnxruntime-qnn wheel."""
     if root := os.environ.get("QNN_SDK_ROOT"):
         folder = Path(root) / SDK_LAYOUT
-        fix = f"Point QNN_SDK_ROOT (now {root}) at the root of a QNN SDK, or unset it to use the bundled libraries."
+        fix = (
+            f"Point QNN_SDK_ROOT (now {root}) at the root of a QNN SDK of {OLDEST_QNN} or later, "
+            "or unset it to use the bundled libraries."
+        )
     else:
         wheel = importlib.util.find_spec("onnxruntime_qnn")
         fix = "Install them with `pip install --force-reinstall onnxruntime-qnn`."
         if wheel is None or wheel.origin is None:
             raise QexportError(f"The QNN libraries are missing. {fix}")
         folder = Path(wheel.origin).parent
+    failure = InputError if root else QexportError
     for name in LIBRARIES:
         if not (folder / name).is_file():
-            raise (InputError if root else QexportError)(f"The QNN library {folder / name} is missing. {fix}")
+            raise failure(f"The QNN library {folder / name} is missing. {fix}")
+    if Version(version := library_version(folder / "libQnnHtp.so")) < Version(OLDEST_QNN):
+        raise failure(f"QNN {version} is too old: ExecuTorch cannot tell it which chip to compile for. {fix}")
     return folder.resolve()
 
 
