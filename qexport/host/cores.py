@@ -1,14 +1,11 @@
 """How many cores this process may use. In a container that is fewer than the machine has."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
-QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 # Python runs one thread at a time between two of torch's ops, so more would mostly wait, and each takes memory.
 MOST_CORES = 16
 
@@ -16,10 +13,9 @@ MOST_CORES = 16
 def cores() -> int:
     if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(chosen):
         return min(int(chosen), MOST_CORES)
-    # A plan can also be made on macOS and Windows.
-    counts = [MOST_CORES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    quota, _, period = QUOTA_FILE.read_text().partition(" ") if QUOTA_FILE.is_file() else ("max", "", "")
-    return min(counts if quota == "max" else [*counts, math.ceil(int(quota) / int(period))])
+    import joblib  # slow to import, and most commands count no cores
+
+    return min(joblib.cpu_count(), MOST_CORES)
 
 
 @contextlib.contextmanager

@@ -61,14 +61,19 @@ def test_where_nothing_fits_no_flag_is_promised(configured, monkeypatch):
 
 def test_a_containers_limits_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "LIMIT_FILES", [tmp_path / "memory.max"])
-    monkeypatch.setattr(cores, "QUOTA_FILE", tmp_path / "cpu.max")
-    monkeypatch.delenv("OMP_NUM_THREADS")
     (tmp_path / "memory.max").write_text("max\n")
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert memory.total_memory() > 10**9 and cores.cores() >= 1
+    assert memory.total_memory() > 10**9
     (tmp_path / "memory.max").write_text("1000000000\n")
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    assert (memory.total_memory(), memory.allowed_memory(), cores.cores()) == (10**9, 8 * 10**8, 1)
+    assert (memory.total_memory(), memory.allowed_memory()) == (10**9, 8 * 10**8)
+
+
+def test_cores_are_those_that_the_process_may_use_or_was_told_to(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    with cores.on_one_core():
+        assert cores.cores() == 1
+    for chosen, expected in [("3", 3), ("64", 16)]:
+        monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+        assert cores.cores() == expected
 
 
 def test_a_limit_that_is_no_size_is_named(checkpoint, monkeypatch):
