@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from qexport.commands import batch, cache, device, export, tables, use
+from qexport.commands.repeated_options import SingleValueCommand
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -26,7 +27,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "cache": cache.cache,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, cls=SingleValueCommand)(command)
 
 
 @app.callback(invoke_without_command=True)
