@@ -12,6 +12,8 @@ from qexport.files.yamlfile import read_table
 BLOCK_WEIGHTS_FROM = 69
 MATMUL_16_BIT_FROM = 73
 WEIGHT_SHARING_FROM = 73
+# After a part number, as in SM8650-AC or SM8750-3-AB. Bins differ in clocks and CPU cores, and have the same HTP.
+SPEED_BIN = re.compile(r"(-[0-9a-z])?-a[a-z]$")
 
 
 class Soc(Record):
@@ -44,9 +46,10 @@ def all_socs() -> dict[str, Soc]:
 
 
 def known_soc(name: str) -> Soc | None:
-    """The chip that the table lists under this part number, variant or marketing name."""
+    """The chip that the table lists under this part number or variant, in any speed bin, or this marketing name."""
+    part = SPEED_BIN.sub("", _plain(name))
     for soc in all_socs().values():
-        if _plain(name) in map(_plain, (soc.name, *soc.variants, *soc.sold_as)):
+        if part in map(_plain, (soc.name, *soc.variants)) or _plain(name) in map(_plain, soc.sold_as):
             return soc
     return None
 

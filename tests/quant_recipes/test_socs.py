@@ -47,6 +47,17 @@ def test_every_name_and_id_belongs_to_one_chip():
         ("Snapdragon 8s Gen 3", "SM8635", 73),
         ("Snapdragon 8+ Gen 1", "SM8475", 69),
         ("SM8735", "SM8735", 73),
+        ("SM8650-AC", "SM8650", 75),
+        ("sm8750-ab", "SM8750", 79),
+        ("SM8550-AB", "SM8550", 73),
+        ("SM8750-3-AB", "SM8750", 79),
+        ("SM8550P-AC", "SM8550", 73),
+        ("Snapdragon X Plus", "SC8380XP", 73),
+        ("SM7450-AB", "SM7450", 69),
+        ("SM6450", "SM6450", 73),
+        ("SM7350", "SM7350", 68),
+        ("QCS8625", "QCS8625", 75),
+        ("QCS6690", "QCM6690", 73),
     ],
 )
 def test_names_as_devices_and_shops_give_them(checkpoint, name, chip, htp):
@@ -54,7 +65,10 @@ def test_names_as_devices_and_shops_give_them(checkpoint, name, chip, htp):
     assert (plan.soc, plan.htp) == (chip, htp)
 
 
-@pytest.mark.parametrize("name", ["SM8750X", "SM875", "Snapdragon 8", "Snapdragon 8 Gen 4", "Qualcomm", ""])
+@pytest.mark.parametrize(
+    "name",
+    ["SM8750X", "SM875", "Snapdragon 8", "Snapdragon 8 Gen 4", "Qualcomm", "", "SM8250-AC", "SM8650-", "SM8650-SM8750"],
+)
 def test_a_similar_name_is_not_guessed(name):
     with pytest.raises(InputError, match="is unknown"):
         find_soc(name)
