@@ -25,6 +25,7 @@ def inspect(
 ) -> None:
     """Describe a file, and say whether it runs on a given target."""
     found = device.inspect(path, soc=soc, qnn_version=qnn_version, runtime=runtime)
+    found = found.model_copy(update={"path": Path(found.path.name)})  # the report gets pasted, and folders are private
     if as_json:
         output.print_json(found)
     else:

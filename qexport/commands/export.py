@@ -1,7 +1,7 @@
 """`qexport export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -15,6 +15,7 @@ from qexport.commands.progress import duration
 from qexport.errors import InputError
 from qexport.host.sdk import check_host
 from qexport.plan.host import host_warnings
+from qexport.plan.options import MAX_KL
 from qexport.plan.plan import Plan
 
 
@@ -39,7 +40,7 @@ def export(
     runtime: Annotated[str | None, Option(help="The ExecuTorch release on the device. Default: 1.4 or later.")] = None,
     emulator: Annotated[bool, Option("--emulator", help="Write a file that the x86 emulator loads.")] = False,
     verify: Annotated[bool, Option(help="Run the emulator check and measure quality.")] = True,
-    max_kl: Annotated[float, Option(help="The highest KL from float. With auto and no size: 0.05.")] = 1.0,
+    max_kl: Annotated[float, Option(help="The highest KL from float. With auto and no size: 0.05.")] = MAX_KL,
     max_size: Annotated[str | None, Option(metavar="SIZE", help="The most that may go to the device: 120MB.")] = None,
     tune: Annotated[int | None, Option(metavar="TOKENS", help="Distil from the float model on so many.")] = None,
     device: Annotated[str, Option(help="cpu, cuda or auto: where to quantize and measure.")] = "cpu",
@@ -61,20 +62,31 @@ def export(
     if dry_run:
         check_output(Path(plan.out), plan.force)
         plan = plan.model_copy(update={"warnings": plan.warnings + host_warnings(plan)})
-        output.print_json(plan) if as_json else _print_plan(plan)
+        shown = Plan.model_validate(_without_folders(plan.model_dump()))
+        output.print_json(shown) if as_json else _print_plan(shown)
         return
+    for note in plan.notes:
+        output.print_labelled("Note", "cyan", note)
     for warning in plan.warnings:
         output.warn(warning)
     with output.showing_progress() as listener:
         bundle = api.run_plan(plan, listener)
     output.print_json(bundle.manifest) if as_json else _print_summary(bundle)
-    for warning in bundle.manifest.warnings[len(plan.warnings) :]:
-        output.warn(warning)
+    for warning in bundle.manifest.warnings:
+        if warning not in plan.warnings:
+            output.warn(warning)
 
 
 def _was_given(context: typer.Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name != "DEFAULT"
+
+
+def _without_folders(value: Any) -> Any:
+    """Output gets pasted and logged, so it has only the last name of each local path, which a plan holds absolute."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def _print_plan(plan: Plan) -> None:
@@ -102,7 +114,7 @@ def _print_plan(plan: Plan) -> None:
 def _print_summary(bundle: Bundle) -> None:
     manifest = bundle.manifest
     output.out.print()
-    output.print_fields({"Bundle": str(bundle.path)} | summary_rows(manifest))
+    output.print_fields({"Bundle": bundle.path.name} | summary_rows(manifest))
     if manifest.quality and manifest.quality.answers:
         output.out.print()
         answers = ((item.prompt, item.float_answer, item.quantized_answer) for item in manifest.quality.answers)

@@ -14,6 +14,7 @@ from qexport.runner import RunnerLayout
 MIN_CONTEXT, MAX_CONTEXT = 16, 32_768
 MAX_TEXT_TOKENS = 262_144
 MAX_TUNING_TOKENS = 100_000_000
+MAX_KL = 0.25
 AUTO_MAX_KL = 0.05
 
 Text = Annotated[
@@ -42,7 +43,7 @@ class ExportOptions(Settings):
     runtime: Text | None = None
     emulator: bool = False
     verify: bool = True
-    max_kl: float = Field(1.0, gt=0)
+    max_kl: float = Field(MAX_KL, gt=0)
     max_size: Size | None = None  # bytes of all that goes to the device
     tune: int | None = Field(None, ge=1, le=MAX_TUNING_TOKENS)
     device: Device = "cpu"

@@ -98,7 +98,7 @@ def test_the_kl_to_aim_at_has_a_default_of_its_own(checkpoint, capsys):
 
     assert '"max_kl": 0.05' in planned("--recipe", "Auto")
     assert '"max_kl": 1.0' in planned("--recipe", "auto", "--max-kl", "1")
-    assert '"max_kl": 1.0' in planned("--recipe", "auto", "--max-size", "1MB") and '"max_kl": 1.0' in planned()
+    assert '"max_kl": 0.25' in planned("--recipe", "auto", "--max-size", "1MB") and '"max_kl": 0.25' in planned()
 
 
 def test_a_budget_below_the_smallest_mix_is_refused_with_that_size(configured):
