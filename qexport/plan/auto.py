@@ -9,8 +9,7 @@ from qexport.plan.speed import modelled_speed
 from qexport.quant_recipes.recipe import EIGHT_BITS, Recipe, WeightFormat, built_in_recipes
 from qexport.quant_recipes.socs import Soc
 
-# Sixteen bits would double a matrix to save a thousandth of KL. Blocks of 64 make the emulator of QNN 2.51 crash at
-# some shapes, such as 512 by 512, and blocks that large are hardly ever the best use of the bytes.
+# Sixteen bits would double a matrix to save a thousandth of KL.
 FORMATS = (EIGHT_BITS, WeightFormat(bits=4, block=16), WeightFormat(bits=4, block=32), WeightFormat(bits=4))
 NOTE = "The export measures the model and then chooses the mix. Until then, the figures are those of {}."
 

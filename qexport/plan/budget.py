@@ -1,10 +1,11 @@
 """What the estimates say about `--max-size`. The finished bundle is checked exactly."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
 from qexport.errors import InputError
-from qexport.quant_recipes.recipe import AUTO
+from qexport.quant_recipes.recipe import AUTO, Recipe
 
 # A tokenizer.json takes from about 50 bytes a token to about 130, and a Hub model's is not downloaded for a plan.
 TOKENIZER_BYTES_PER_TOKEN = 70
@@ -17,32 +18,54 @@ def download_bytes(model: Architecture, file_bytes: int) -> int:
     return file_bytes + TOKENIZER_BYTES_PER_TOKEN * model.vocabulary
 
 
-def check_budget(max_size: int, expected: int, alternatives: Mapping[str, int]) -> None:
-    """`alternatives` holds the expected size with each built-in recipe, and the least that `auto` can reach."""
-    if expected * (1 - MARGIN) <= max_size:
-        return
-    fitting = [
-        f"--recipe {name} ({'the best mix that fits' if name == AUTO else f'about {_size(size)}'})"
-        for name, size in alternatives.items()
-        if size <= max_size
-    ]
-    advice = (
-        f"Use {' or '.join(fitting)}."
-        if fitting
-        else f"No recipe fits: the smallest takes about {_size(alternatives[AUTO])}."
-    )
-    raise InputError(
-        f"The device's files would take about {_size(expected)}, and --max-size is {_size(max_size)}. {advice}",
-        key="max_size",
-    )
+class Alternative(NamedTuple):
+    """Another export of the same model."""
+
+    recipe: Recipe  # for `auto`, its smallest mix
+    is_other_recipe: bool
+    size: int
+    flags: str = ""  # besides --recipe
+    price: str = ""  # of those flags
 
 
-def no_mix_fits(max_size: int, smallest: int) -> InputError:
-    return InputError(
+def is_over_budget(max_size: int, expected: int) -> bool:
+    return expected * (1 - MARGIN) > max_size
+
+
+def over_budget(max_size: int, expected: int, chooses_mix: bool, alternatives: Sequence[Alternative]) -> InputError:
+    facts = (
         f"No mix fits the --max-size of {_size(max_size)}: the smallest, with 4 bits per channel throughout, takes "
-        f"about {_size(smallest)}. Raise the budget, or use a smaller model.",
-        key="max_size",
+        f"about {_size(expected)}."
+        if chooses_mix
+        else f"The device's files would take about {_size(expected)}, and --max-size is {_size(max_size)}."
     )
+    return InputError(f"{facts} {_advice(max_size, alternatives)}", key="max_size")
+
+
+def _advice(max_size: int, alternatives: Sequence[Alternative]) -> str:
+    fitting = [item for item in alternatives if item.size <= max_size]
+    if not fitting:
+        smallest = min(alternatives, key=lambda item: item.size)
+        return (
+            f"No recipe fits in any layout or mode: the smallest export takes about {_size(smallest.size)} "
+            f"({_flags(smallest)}). Raise the budget, or use a smaller model."
+        )
+    # A recipe that fits as it is needs no other layout or mode.
+    plain = [item.recipe for item in fitting if not item.flags]
+    shown = [item for item in fitting if not item.flags or item.recipe not in plain]
+    prices = dict.fromkeys(f"With {item.flags}, {item.price}." for item in shown if item.flags)
+    return "\n  ".join(["These fit:", *(f"{_flags(item)}: {_outcome(item)}" for item in shown), *prices])
+
+
+def _flags(item: Alternative) -> str:
+    recipe = f"--recipe {item.recipe.name}" if item.is_other_recipe else ""
+    return f"{item.flags} {recipe}".strip() or "as asked"
+
+
+def _outcome(item: Alternative) -> str:
+    if item.recipe.name == AUTO:
+        return f"the mix closest to float that fits, from about {_size(item.size)}"
+    return f"about {_size(item.size)}" + (f"; {item.recipe.description}" if item.is_other_recipe else "")
 
 
 def budget_warnings(max_size: int | None, expected: int) -> Iterator[str]:

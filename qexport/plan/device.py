@@ -34,7 +34,7 @@ def device_warnings(
     if runtime and runner.version_tuple(runtime) <= runner.LAST_RELEASE_ON_OLD_QNN:
         yield (
             f"ExecuTorch {runtime} ships with QNN {runner.OLD_QNN}, which refuses a file from a newer compiler. "
-            "Put a newer QNN runtime in the app, or compile with older libraries."
+            "Put a QNN runtime as new as the compiler in the app."
         )
     for override in recipe.overrides:
         if not any(
@@ -42,7 +42,8 @@ def device_warnings(
             for layer in range(model.layers)
             for name in model.projections_of(layer)
         ):
-            yield f"The recipe names layers {', '.join(override.layers)}, and the model has only {model.layers}."
+            names = [*override.projections, *(f"layer {text}" for text in override.layers)]
+            yield f"The recipe's override for {', '.join(names)} covers nothing in the model's {model.layers} layers."
 
 
 def _who_does_not_share(target: runner.Target, soc: Soc) -> str:

@@ -1,5 +1,6 @@
 """From options to a plan. It reads no weights and imports no torch, so mistakes show at once."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from qexport.checkpoints.architecture import Architecture
 from qexport.errors import InputError
 from qexport.files.paths import output_path
 from qexport.plan import auto
-from qexport.plan.budget import budget_warnings, check_budget, download_bytes, no_mix_fits
+from qexport.plan.budget import Alternative, budget_warnings, download_bytes, is_over_budget, over_budget
 from qexport.plan.device import device_warnings
 from qexport.plan.estimates import sizes_of
 from qexport.plan.host import estimate
@@ -89,8 +90,8 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
     )
     estimates = estimate(architecture, recipe, target, work)
     download = download_bytes(architecture, estimates.file_bytes)
-    if options.max_size is not None:
-        check_budget(options.max_size, download, _sizes_by_recipe(options, settings, architecture, prefill))
+    if options.max_size is not None and is_over_budget(options.max_size, download):
+        raise over_budget(options.max_size, download, False, [*_alternatives(options, settings, architecture, prefill)])
     plan = Plan(
         **dict(target),
         **options.model_dump(
@@ -153,17 +154,42 @@ def _with_stand_in(
         settings = settings._replace(recipe=recipe)
         if (size := _download(options, settings, model, prefill)) <= max_size:
             return settings
-    raise no_mix_fits(max_size, size)
+    raise over_budget(max_size, size, True, [*_alternatives(options, settings, model, prefill)])
 
 
-def _sizes_by_recipe(
+def _alternatives(
     options: ExportOptions, settings: _Settings, model: Architecture, prefill: int | None
-) -> dict[str, int]:
-    recipes = {name: _recipe_for(settings.soc, name) for name in _legal_recipes(settings.soc)}
-    *_, recipes[AUTO] = auto.stand_ins(_recipe_for(settings.soc, AUTO), settings.soc)
-    return {
-        name: _download(options, settings._replace(recipe=recipe), model, prefill) for name, recipe in recipes.items()
-    }
+) -> Iterator[Alternative]:
+    """Each recipe that the chip runs, as asked and then in each form that holds the weights once."""
+    soc, own = settings.soc, settings.recipe
+    *_, smallest_mix = auto.stand_ins(_recipe_for(soc, AUTO), soc)
+    others = [*(_recipe_for(soc, name) for name in _legal_recipes(soc)), smallest_mix]
+    recipes = [own, *(recipe for recipe in others if recipe != own)]
+    for flags, price, changed in [("", "", options), *_single_methods(options, settings, model, prefill)]:
+        for recipe in recipes:
+            size = _download(changed, settings._replace(recipe=recipe), model, None if flags else prefill)
+            yield Alternative(recipe, recipe is not own, size, flags, price)
+
+
+def _single_methods(
+    options: ExportOptions, settings: _Settings, model: Architecture, prefill: int | None
+) -> Iterator[tuple[str, str, ExportOptions]]:
+    """The flags that leave out the prefill method, what that costs, and the options with them."""
+    if prefill is None:
+        return
+    speed = modelled_speed(model, settings.recipe, _target(options, settings, model, prefill))
+    kv = options.model_copy(update={"mode": "kv"})
+    slower = modelled_speed(model, settings.recipe, _target(kv, settings, model, None))
+    price = (
+        f"a prompt is read a token at a time, at a predicted {slower.prefill_tokens_per_second:,.0f} tokens/s "
+        f"in place of {speed.prefill_tokens_per_second:,.0f}"
+    )
+    generic = kv.model_copy(update={"layout": "generic"})
+    with contextlib.suppress(InputError):
+        check_layout(generic, model)
+        flags = "--layout generic --mode kv" if options.mode == "lookahead" else "--layout generic"
+        yield flags, f"{price}, and the file is for {runner.PROGRAMS['generic']}", generic
+    yield "--mode kv", f"{price}, and Android's stock module cannot load the file", kv
 
 
 def _recipe_notes(model: Architecture, recipe: Recipe, target: runner.Target) -> list[str]:
@@ -214,5 +240,7 @@ def _block_notes(model: Architecture, recipe: Recipe) -> Iterator[str]:
         for name, (_, columns) in (model.projections_of(layer) | {HEAD: (model.vocabulary, model.width)}).items():
             wanted = recipe.format_of(name, layer, model.layers)
             used = wanted.fitted(columns)
-            if (used.bits, used.block) != (wanted.bits, wanted.block):
+            if used.block and used.block != wanted.block:
+                yield f"Blocks of {wanted.block} can crash QNN's emulator, so blocks of {used.block} are used."
+            elif (used.bits, used.block) != (wanted.bits, wanted.block):
                 yield f"The {columns} inputs of {name} do not suit {wanted}: it is {used}."

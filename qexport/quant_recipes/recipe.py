@@ -19,6 +19,9 @@ from qexport.quant_recipes.socs import BLOCK_WEIGHTS_FROM, MATMUL_16_BIT_FROM, S
 
 FORMAT_VERSION = 1
 BLOCKS = (16, 32, 64, 128)
+# QNN 2.51 compiles larger blocks, but its emulator then crashes at input counts that follow no known rule: 448, 512,
+# 576, 832 and 896 with blocks of 64, and 1024 with 128. Such a file cannot be verified.
+LARGEST_BLOCK = 32
 # Seen on the emulator for V69 to V81: QNN 2.51 miscompiles block weights with other input counts, such as 48 or 80.
 BLOCK_INPUTS_MULTIPLE = 32
 HEAD = "lm_head"
@@ -41,13 +44,12 @@ class WeightFormat(Settings):
         return self
 
     def fitted(self, columns: int) -> "WeightFormat":
-        """The nearest format that suits `columns`: the largest block up to its own that divides them, if any."""
+        """The nearest format that suits `columns`: the largest usable block up to its own, if any."""
         if self.bits == 4 and columns % 2:  # two codes share a byte
             return WeightFormat(bits=8)
         if columns % BLOCK_INPUTS_MULTIPLE:
             return WeightFormat(bits=self.bits)
-        blocks = [block for block in BLOCKS if block <= (self.block or 0) and columns % block == 0]
-        return WeightFormat(bits=self.bits, block=max(blocks, default=None))
+        return WeightFormat(bits=self.bits, block=self.block and min(self.block, LARGEST_BLOCK))
 
     def __str__(self) -> str:
         return f"{self.bits}-bit " + (f"in blocks of {self.block}" if self.block else "per channel")

@@ -50,7 +50,7 @@ def attempt(cli, capsys, checkpoint, tmp_path, monkeypatch):
         ("--soc SM8550 --context 128 --prefill 128", ["prefill 128 is not shorter", "--prefill 32"]),
         ("--soc SM8550 --context 4096", ["context 4096", "--context 2048"]),
         ("--soc SM8550 --max-size 1,5GB", ["max_size is '1,5GB'", "such as 120MB"]),
-        ("--soc SM8550 --max-size 120", ["--max-size is 120 bytes", "No recipe fits: the smallest takes about 17"]),
+        ("--soc SM8550 --max-size 120", ["--max-size is 120 bytes", "No recipe fits in any layout or mode"]),
         ("--soc SM8550 --calib absent.txt", ["absent.txt", "No such file"]),
         ("--soc SM8550 --shards 3", ["3 shards", "2 layers"]),
         ("--soc SM8550 --runtime 1.0", ["1.0 is too old", "1.1 or later"]),
@@ -163,6 +163,15 @@ def test_a_users_sdk_is_honoured_or_named(attempt, tmp_path, monkeypatch):
     for name in sdk.LIBRARIES:
         (own / name).write_bytes(b"\0v2.49.1.260101000000\0")
     assert (sdk.library_folder(), sdk.qnn_version()) == (own, "2.49.1")
+
+
+@pytest.mark.parametrize("version", ["2.9.0", "2.37.0", "2.46.1"])
+def test_an_sdk_that_would_compile_for_no_chip_is_refused(attempt, tmp_path, monkeypatch, version):
+    (own := tmp_path / sdk.SDK_LAYOUT).mkdir(parents=True)
+    for name in sdk.LIBRARIES:
+        (own / name).write_text(f"v{version}.260101000000")
+    monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))
+    assert_refused(attempt("--soc", "SM8550"), f"QNN {version} is too old", "2.47 or later")
 
 
 def test_a_host_that_cannot_compile_says_so(monkeypatch):

@@ -1,4 +1,5 @@
 import itertools
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qexport import InputError, plan_export
+from qexport import InputError, plan_batch, plan_export
 from qexport.plan.estimates import section_bytes
 from qexport.quant_recipes.socs import all_socs
 
@@ -143,12 +144,58 @@ def test_what_is_no_size_is_refused(checkpoint, written):
 def test_a_budget_is_judged_by_the_estimate(configured):
     folder = configured(**SMOLLM2_1_7B)  # whose file has 1402 MB with the default recipe
     with pytest.raises(
-        InputError, match=r"1,4\d\d.* 1,200.0 MB. Use --recipe 16a4w \([^)]*\) or --recipe auto \([^)]*\)\.$"
+        InputError, match=r"1,4\d\d.* 1,200.0 MB. These fit:\n  --recipe 16a4w: .*least accurate\n  --recipe auto: .*$"
     ) as refusal:
         plan_export(folder, "SM8550", max_size="1.2GB")
     assert refusal.value.key == "max_size"
     assert not plan_export(folder, "SM8550", max_size="1.2GB", recipe="16a4w").warnings
     assert "close to the --max-size" in plan_export(folder, "SM8550", max_size="1.4GB").warnings[0]
+
+
+SMOLLM2_135M = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
+SMOLLM2_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+
+
+@pytest.mark.parametrize("asked", [{}, {"recipe": "auto"}, {"mode": "lookahead"}, {"runtime": "1.1"}])
+def test_a_budget_that_only_another_layout_meets_names_flags_that_work_and_their_price(configured, asked):
+    folder, options = configured(**SMOLLM2_135M), {"max_size": "150MB"} | asked
+    with pytest.raises(InputError, match=r"a token at a time, at a predicted [\d,]+ tokens/s in place of") as refusal:
+        plan_export(folder, "SM8450", **options)
+    offers = [dict(re.findall(r"--(\w+) (\w+)", line)) for line in re.findall(r"\n  (--.*?):", str(refusal.value))]
+    assert {"mode": "kv", "recipe": "16a4w_block"} in offers
+    generic = [offer.get("recipe") for offer in offers if offer.get("layout") == "generic"]
+    assert ("16a4w_block" in generic) == ("runtime" not in asked)
+    for offer in offers:
+        plan = plan_export(folder, "SM8450", **options | offer)
+        assert plan.estimates.file_bytes < 150e6 and not any("--max-size" in text for text in plan.warnings)
+
+
+def test_a_batch_names_the_job_that_is_over_its_budget(checkpoint, tmp_path):
+    jobs = [{"model": str(checkpoint), "soc": "SM8450", "max_size": size} for size in ("1GB", "1KB")]
+    (tmp_path / "jobs.yaml").write_text(yaml.safe_dump({"jobs": jobs}))
+    with pytest.raises(InputError, match=r"job 2, max_size: .* No recipe fits in any layout or mode"):
+        plan_batch(tmp_path / "jobs.yaml", tmp_path / "out")
+
+
+@pytest.mark.parametrize("block", [64, 128])
+def test_large_blocks_become_32_with_one_note(configured, tmp_path, block):
+    folder = configured(hidden_size=512, intermediate_size=1024)
+    plans = []
+    for size in (block, 32):
+        (tmp_path / "mine.yaml").write_text(f"weights: {{bits: 4, block: {size}}}")
+        plans.append(plan_export(folder, "SM8550", recipe=tmp_path / "mine.yaml"))
+    note = f"Blocks of {block} can crash QNN's emulator, so blocks of 32 are used."
+    assert plans[0].notes == [note, *plans[1].notes]
+    assert plans[0].estimates.file_bytes == plans[1].estimates.file_bytes
+
+
+@pytest.mark.parametrize(
+    ("override", "named"), [("layers: 5-7", "layer 5-7"), ("layers: 9, projections: q_proj", "q_proj")]
+)
+def test_an_override_that_covers_nothing_is_named(checkpoint, tmp_path, override, named):
+    (tmp_path / "mine.yaml").write_text(f"base: 16a8w\noverrides: [{{bits: 4, {override}}}]")
+    (warning,) = plan_export(checkpoint, "SM8550", recipe=tmp_path / "mine.yaml").warnings
+    assert named in warning and "covers nothing in the model's 2 layers" in warning
 
 
 def test_planning_imports_no_torch(checkpoint):
