@@ -29,6 +29,7 @@ def with_mix(plan: Plan, recipe: Recipe) -> Plan:
         update={
             "chooses_mix": False,
             "recipe_details": recipe,
+            "notes": [note for note in plan.notes if note != NOTE.format(plan.recipe_details.summary)],
             "kv_bits": recipe.kv_bits,
             "shards": target.shards,
             "estimates": estimate(plan.architecture, recipe, target, plan.workload),

@@ -6,6 +6,7 @@ import pytest
 
 from qexport import plan_batch, plan_export
 from qexport.errors import InputError
+from qexport.plan.auto import with_mix
 from qexport.plan.estimates import sizes_of
 from qexport.plan.mix import MixChooser, Sensitivities, formats_for
 from qexport.plan.speed import modelled_speed
@@ -99,6 +100,12 @@ def test_the_kl_to_aim_at_has_a_default_of_its_own(checkpoint, capsys):
     assert '"max_kl": 0.05' in planned("--recipe", "Auto")
     assert '"max_kl": 1.0' in planned("--recipe", "auto", "--max-kl", "1")
     assert '"max_kl": 0.25' in planned("--recipe", "auto", "--max-size", "1MB") and '"max_kl": 0.25' in planned()
+
+
+def test_the_note_on_the_stand_in_goes_once_the_mix_is_chosen(checkpoint):
+    plan = plan_export(checkpoint, "SM8550", recipe="auto", layout="generic")
+    *others, stand_in = plan.notes
+    assert "Until then" in stand_in and others and with_mix(plan, plan.recipe_details).notes == others
 
 
 def test_a_budget_below_the_smallest_mix_is_refused_with_that_size(configured):
