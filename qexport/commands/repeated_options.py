@@ -26,7 +26,7 @@ class SingleValueCommand(TyperCommand):
         first, *others = dict.fromkeys(values)
         if not others:
             return
-        flag, *negations = *option.opts, *option.secondary_opts
+        flag, negations = option.opts[0], option.secondary_opts
         if negations:
             raise InputError(f"{flag} and {negations[0]} contradict each other. Give one of them.")
         fix = BATCH_FIX if self.name == "export" else TASKS_FIX if flag == "--tasks" else "Give it once."
