@@ -8,9 +8,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError
 
 from qexport.errors import InputError
-from qexport.files.conversations import Conversation, read_row
+from qexport.files.conversations import Conversation
 from qexport.files.data import read_conversation
 from qexport.files.paths import user_path
+from qexport.files.row_shapes import read_row
 from qexport.files.schema import Record, Settings, problems
 
 # A file, a list of messages, or a row with `messages` and `tools`.
@@ -56,7 +57,7 @@ def request_of(prompt: str | None, system: str | None, messages: Messages | None
         raise InputError(
             "The messages end with no turn of the user or a tool, so there is nothing to answer. Add --prompt."
         )
-    return Conversation(messages=turns, tools=history.tools)
+    return history.with_messages(turns)
 
 
 def history_of(system: str | None, messages: Messages | None) -> Conversation:
@@ -67,13 +68,13 @@ def history_of(system: str | None, messages: Messages | None) -> Conversation:
     else:
         history = Conversation(messages=[])
     if isinstance(history, str):
-        raise InputError("`messages` is a row of text. Give a list of messages.")
+        raise InputError("`messages` is empty, or a row of text. Give a list of messages.")
     if system is None:
         return history
     if history.messages and history.messages[0]["role"] == "system":
         raise InputError("The messages have a system prompt already. Remove it there, or drop --system.")
     first = {"role": "system", "content": typed_text(system)}
-    return Conversation(messages=[first, *history.messages], tools=history.tools)
+    return history.with_messages([first, *history.messages])
 
 
 def typed_text(text: str) -> str:
@@ -81,5 +82,7 @@ def typed_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"The text {text[:60]!a} is not UTF-8. Set the terminal's encoding to UTF-8.") from error
+        raise InputError(
+            f"The text is not UTF-8 at character {error.start + 1}. Set the terminal's encoding to UTF-8."
+        ) from None
     return text

@@ -1,26 +1,38 @@
 """Reading the text files that users write."""
 
+import bz2
+import gzip
+import lzma
 import stat
+import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from qexport.errors import InputError
 
 # Enough for the largest number of tokens that an export takes from one file.
 CORPUS_CHARACTERS = 4 * 1024 * 1024
+COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def read_text(path: Path, what: str, characters: int) -> str:
-    """At most the first `characters` of a UTF-8 file, without a BOM and with plain line ends."""
+    """The first `characters` of a UTF-8 file, which may be compressed, without a BOM and with plain line ends."""
+    opener = COMPRESSED.get(path.suffix.lower(), open)
+    lines: list[str] = []
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            text = file.read(characters)
-        text.encode()
-    except OSError as error:
-        raise InputError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
-    except UnicodeEncodeError as error:
-        line = text.count("\n", 0, error.start) + 1
-        raise InputError(f"The {what} {path} is not UTF-8 text at line {line}. Save it as UTF-8.") from error
-    return text
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            while line := file.readline(characters):
+                lines.append(line)
+                characters -= len(line)
+    except UnicodeDecodeError as error:
+        number = len(lines) + error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"The {what} {path} is not UTF-8 text at line {number}. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if reason := getattr(error, "strerror", None):
+            raise InputError(f"Cannot read the {what} {path}: {reason}. Check the path.") from error
+        raise InputError(f"The {what} {path} is no whole {path.suffix} file. Compress or download it again.") from None
+    return "".join(lines)
 
 
 def check_regular_file(path: Path, what: str) -> None:
@@ -42,5 +54,5 @@ def read_corpus(path: Path, what: str) -> str:
     if not text:
         raise InputError(f"The {what} {path} is empty. Give a file with a few pages of text like the model will see.")
     if "\0" in text:
-        raise InputError(f"The {what} {path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+        raise InputError(f"The {what} {path} holds NUL bytes, so it is binary. Save it as UTF-8 text.")
     return text

@@ -3,7 +3,7 @@
 from functools import partial
 
 from qexport.events import Advance, Notice
-from qexport.files.data import hub_data
+from qexport.files.data import public_name
 from qexport.host.cache import digest
 from qexport.host.isolation import run_in_fork
 from qexport.models.tokenizer import Tokenizer
@@ -22,36 +22,56 @@ CHARACTERS_PER_TOKEN = 16  # more than any tokenizer packs into one
 
 
 def calibration_text(stages: Stages, plan: Plan, checkpoint: Checkpoint) -> Corpus:
-    key = digest(checkpoint.identity, plan.text_identity())
+    key = digest(checkpoint.identity, plan.text_identity(), plan.calib_file and public_name(plan.calib_file))
     stage, read = "Read the calibration text", partial(_read_text, plan, checkpoint)
     try:
-        if hub_data(plan.calib_task or ""):  # it may have changed under its name, so it is not cached
+        if plan.calib_data and not plan.calib_identity:  # a data set whose commit is unknown is not cached
             corpus = stages.run(stage, read)
         else:
             corpus = stages.result_of(stages.pending(stage, stages.entry("text", key), Corpus, read))
     except DownloadError as error:
         if plan.calib_task:
-            raise DownloadError(f"{error} Check the network, or give a text file with --calib.") from error
+            raise DownloadError(f"{error} Try again, or give a text file with --calib.") from error
         stages.listener(Notice(f"WikiText could not be downloaded, so calibration uses {packaged.NAME}."))
         corpus = stages.run(stage, partial(_read_packaged_text, plan, checkpoint))
-    if corpus.calibration.tokens < plan.calib_tokens:
-        stages.warnings.append(
-            f"The calibration text gave {corpus.calibration.tokens} of the {plan.calib_tokens} tokens wanted."
-        )
-    stages.warnings += corpus.warnings
+    stages.warnings += _corpus_warnings(plan, corpus)
     if corpus.held_out_conversations and plan.verify and not plan.eval_text:
         # Now, so that conversations with nothing to score cost no time.
         run_in_fork("tokenizer", lambda: _held_out_conversations(plan, corpus, checkpoint.tokenizer()))
     return corpus
 
 
+def _corpus_warnings(plan: Plan, corpus: Corpus) -> list[str]:
+    if corpus.calibration.tokens >= plan.calib_tokens:
+        return corpus.warnings
+    short = f"The calibration text gave {corpus.calibration.tokens} of the {plan.calib_tokens} tokens wanted."
+    return [short, *corpus.warnings]
+
+
+def data_warnings(plan: Plan, tokenizer: Tokenizer) -> list[str]:
+    """What an export would say about the user's data. It needs no weights."""
+    warnings = []
+    if plan.calib_data:
+        corpus = _corpus(plan, tokenizer)
+        warnings += _corpus_warnings(plan, corpus)
+        if plan.verify and not plan.eval_text:
+            warnings += unseen_text(plan, corpus, tokenizer).warnings
+    if plan.eval_text:
+        warnings += _evaluation_text(plan, plan.eval_text, tokenizer).warnings
+    return list(dict.fromkeys(warnings))
+
+
 def _read_text(plan: Plan, checkpoint: Checkpoint, advance: Advance) -> Corpus:
-    sizes = checkpoint.tokenizer(), plan.calib_tokens, plan.context
+    return _corpus(plan, checkpoint.tokenizer())
+
+
+def _corpus(plan: Plan, tokenizer: Tokenizer) -> Corpus:
+    sizes = tokenizer, plan.calib_tokens, plan.context
     source = plan.calib_file or plan.calib_task or DEFAULT_TASK
-    if not plan.calib_file and not hub_data(source):
+    if not plan.calib_data:
         text = task_text(source, CHARACTERS_PER_TOKEN * (plan.calib_tokens + HELD_OUT_TOKENS))
         return corpus_from_text(text, "task", source, *sizes)
-    name, data = load_data(source, CALIBRATION)
+    name, data = load_data(source, CALIBRATION, plan.calib_identity)
     origin: Origin = "file" if plan.calib_file else "dataset"
     if isinstance(data, str):
         return corpus_from_text(data, origin, name, *sizes)
@@ -81,10 +101,9 @@ def check_evaluation_text(plan: Plan, checkpoint: Checkpoint) -> Unseen | None:
     """The user's evaluation text. It is also read before the long stages, so that a faulty one costs no time."""
     if not (source := plan.eval_text):
         return None
+    return run_in_fork("tokenizer", lambda: _evaluation_text(plan, source, checkpoint.tokenizer()))
 
-    def read() -> Unseen:
-        tokenizer = checkpoint.tokenizer()
-        name, data = load_data(source, EVALUATION)
-        return unseen_data(name, data, tokenizer, plan.eval_tokens, plan.context, tokenizer.stop_tokens())
 
-    return run_in_fork("tokenizer", read)
+def _evaluation_text(plan: Plan, source: str, tokenizer: Tokenizer) -> Unseen:
+    name, data = load_data(source, EVALUATION, plan.eval_identity)
+    return unseen_data(name, data, tokenizer, plan.eval_tokens, plan.context, tokenizer.stop_tokens())

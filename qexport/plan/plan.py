@@ -1,12 +1,13 @@
 """A checked, frozen description of one export, and the identities under which its stages are cached."""
 
 import re
+import secrets
 from pathlib import Path
 
 from qexport import runner
 from qexport.checkpoints.architecture import Architecture
 from qexport.checkpoints.source import Adapter, Source
-from qexport.files.data import hub_data, read_data
+from qexport.files.data import hub_data, public_name
 from qexport.host.cache import digest
 from qexport.host.versions import code_identity
 from qexport.plan.estimates import Estimates
@@ -29,7 +30,10 @@ class Plan(runner.Target):
     calib_file: str | None
     calib_task: str | None  # an lm-eval task or a Hub data set; with neither, the default text
     calib_tokens: int
-    eval_text: str | None  # a file or a Hub data set
+    eval_text: str | None  # a file, a folder or a Hub data set
+    # Of the data as it was planned: a digest of its content or, if the Hub told it, a data set's commit.
+    calib_identity: str | None = None
+    eval_identity: str | None = None
     eval_tokens: int
     verify: bool
     max_kl: float
@@ -58,14 +62,22 @@ class Plan(runner.Target):
         sizes = self.context, self.calib_tokens, self.eval_tokens
         return Workload(*sizes, self.verify, self.chooses_mix, self.tune, self.adapter is not None)
 
+    @property
+    def calib_data(self) -> str | None:
+        """The user's file, folder or Hub data set; None for an lm-eval task."""
+        return self.calib_file or (self.calib_task if hub_data(self.calib_task or "") else None)
+
+    @property
+    def has_users_data(self) -> bool:
+        return bool(self.calib_data or self.eval_text)
+
     def weights_identity(self) -> str:
         """Stands for the checkpoint and the adapter. It reads all files of local ones."""
         return digest(self.source.identity(), self.adapter and self.adapter.identity())
 
     def text_identity(self) -> str:
         """Stands for the calibration text, given the model."""
-        text = self.calib_file and _content(self.calib_file, "calibration text")
-        return digest(text, self.calib_task, self.calib_tokens, self.context)
+        return digest(self.calib_identity, self.calib_task, self.calib_tokens, self.context)
 
     def recipe_identity(self) -> str:
         """Stands for the parts of the recipe that decide the integers and encodings."""
@@ -77,18 +89,14 @@ class Plan(runner.Target):
         return digest(weights_identity, self.text_identity(), self.recipe_identity(), self.device)
 
     def evaluation_identity(self) -> str:
-        text = self.eval_text and _content(self.eval_text, "evaluation text")
-        return digest(text, self.eval_tokens)
+        hub_name = self.eval_text if hub_data(self.eval_text or "") else None
+        return digest(self.eval_text and self.eval_identity, hub_name, self.eval_tokens)
 
     def fingerprint(self, weights_identity: str) -> str:
         """Equal for two plans whose bundles would be the same."""
-        settings = self.model_dump(exclude={"out", "force", "estimates", "speed", "notes", "warnings"})
-        return digest(code_identity(), settings, weights_identity, self.text_identity(), self.evaluation_identity())
-
-
-def _content(name: str, what: str) -> object:
-    """What is read from a file, however it was saved. A Hub data set is known here only by its name."""
-    if hub_data(name):
-        return name
-    data = read_data(Path(name), what)
-    return Path(name).name, data if isinstance(data, str) else [item.model_dump() for item in data]
+        unused = {"out", "force", "estimates", "speed", "notes", "warnings", "calib_file", "eval_text"}
+        names = [name and public_name(name) for name in (self.calib_file, self.eval_text)]
+        sources = ((self.calib_task, self.calib_identity), (self.eval_text, self.eval_identity))
+        # A data set whose commit is unknown may have changed, so no other plan is taken to be equal.
+        unknown = any(hub_data(name or "") and not commit for name, commit in sources) and secrets.token_hex()
+        return digest(code_identity(), self.model_dump(exclude=unused), weights_identity, names, unknown)

@@ -1,8 +1,14 @@
 """lm-eval's tasks, by name or from a user's task file."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from jinja2 import TemplateError
+from yaml import YAMLError
 
 from qexport.errors import InputError
 from qexport.files.textfile import read_text
@@ -45,17 +51,28 @@ def _file_tasks(file: Path) -> dict[str, Any]:
     is_group = re.search(r"^group\s*:", read_text(file, "task file", MAX_CHARACTERS), re.MULTILINE)
     # A group's members are lm-eval's own, or lie beside it.
     manager = TaskManager(include_path=file.parent) if is_group else TaskManager(include_defaults=False)
-    with data_set_errors(str(file)):
+    with data_set_errors(file.name), _private_files():
         try:
             return dict(manager.load([str(file)])["tasks"])
         except (ConnectionError, TimeoutError, httpx2.HTTPError, RuntimeError):
             raise
         except Exception as error:  # lm-eval checks a task by using it, with errors of many types
-            reason = " ".join(str(error).split())[:300]
+            about_the_task = isinstance(error, OSError | TypeError | TemplateError | YAMLError)  # others may quote data
+            reason = f": {' '.join(str(error).split())[:300]}" if about_the_task else ""
             raise InputError(
-                f"lm-eval cannot load the task file {file} ({type(error).__name__}: {reason}). Check its `task`, "
+                f"lm-eval cannot load the task file {file} ({type(error).__name__}{reason}). Check its `task`, "
                 "the columns that it names, and its data files, whose paths start at the current folder."
-            ) from error
+            ) from None
+
+
+@contextmanager
+def _private_files() -> Iterator[None]:
+    """`datasets` copies a task's data files into its own cache."""
+    previous = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(previous)
 
 
 def task_text(name: str, characters: int) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from qexport.errors import InputError
-from qexport.files.conversations import Conversation
 from qexport.files.data import Data
 from qexport.models.chat import Passage, assistant_passages, render, template_warnings
 from qexport.models.tokenizer import Tokenizer
 
+# The sample answers are published with the bundle, so their prompts never come from the user's data.
 PROMPTS = ("What is the capital of France?", "Write a Python one-liner that reverses a string.", "Why is the sky blue?")
 # Long prompts with short answers would otherwise take any time to give the tokens wanted.
 READ_PER_SCORED_TOKEN = 4
@@ -37,15 +37,11 @@ def unseen_data(
         return unseen_windows(name, tokenizer.windows(tokens, context), tokenizer)
 
     passages: list[Passage] = []
-    prompts: dict[str, Prompt] = {}
     scored = read = too_long = 0
     for conversation in data:
         found = list(assistant_passages(tokenizer, conversation, context, stops))
-        if conversation.assistant_turns and len(render(tokenizer, conversation)) > context:
+        if conversation.scored_turns and len(render(tokenizer, conversation)) > context:
             too_long += 1
-        if found and len(prompts) < len(PROMPTS):
-            opening = _opening(conversation)
-            prompts.setdefault(opening.last_request, Prompt(opening.last_request, render(tokenizer, opening, True)))
         for passage in _at_most(found, count - scored):
             passages.append(passage)
             scored, read = scored + len(passage.scored), read + len(passage.tokens)
@@ -54,23 +50,21 @@ def unseen_data(
     if not passages:
         raise InputError(
             f"In {name}, no turn of the assistant starts within the context of {context} tokens, so nothing can be "
-            "scored. Give conversations that include the assistant's answers, or use a longer --context."
+            "scored. Give conversations that include the assistant's answers, with a weight, or use a longer --context."
         )
     warnings = template_warnings(tokenizer, data)
     if too_long:
         warnings.append(f"The context of {context} tokens cuts off {too_long} of the conversations read from {name}.")
-    return Unseen(f"the assistant's turns in {name}", passages, list(prompts.values()), warnings)
+    return Unseen(f"the assistant's turns in {name}", passages, _sample_prompts(tokenizer), warnings)
 
 
 def unseen_windows(name: str, windows: list[list[int]], tokenizer: Tokenizer) -> Unseen:
     passages = [Passage(window, list(range(len(window)))) for window in windows]
-    return Unseen(name, passages, [Prompt(text, tokenizer.prompt(text)) for text in PROMPTS], [])
+    return Unseen(name, passages, _sample_prompts(tokenizer), [])
 
 
-def _opening(conversation: Conversation) -> Conversation:
-    """Up to the first answer to the user. An assistant's greeting may come before that."""
-    openings = [conversation.before(turn) for turn in conversation.assistant_turns]
-    return next((opening for opening in openings if opening.last_request), openings[0])
+def _sample_prompts(tokenizer: Tokenizer) -> list[Prompt]:
+    return [Prompt(text, tokenizer.prompt(text)) for text in PROMPTS]
 
 
 def _at_most(passages: list[Passage], count: int) -> Iterator[Passage]:

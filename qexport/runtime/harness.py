@@ -4,7 +4,9 @@ from typing import Any
 
 from lm_eval import evaluator, utils
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
 
+from qexport.models.chat import shown
 from qexport.models.tokenizer import Tokenizer
 from qexport.runtime.session import Session, greedy
 
@@ -51,13 +53,14 @@ class SessionLM(TemplateLM):
         return float(chosen.sum()), logits.argmax(-1).tolist() == continuation
 
     def _generate(self, context: str, settings: dict[str, Any]) -> str:
-        until = settings.get("until") or []
-        ends = [until] if isinstance(until, str) else until
-        limit = min(settings.get("max_gen_toks", GENERATED_TOKENS), self.session.context // 2)
+        normalized, prompt = normalize_gen_kwargs(settings, GENERATED_TOKENS), self.tok_encode(context)
+        ends, wanted = normalized["until"], normalized["max_gen_toks"]
+        # A long prompt loses its start, to leave the answer up to half of the context.
+        prompt = prompt[min(wanted, self.session.context // 2) - self.session.context :]
         tokens, text = [], ""
-        for token in greedy(self.session, self.tok_encode(context)[limit - self.session.context :], limit, self.stops):
+        for token in greedy(self.session, prompt, min(wanted, self.session.context - len(prompt)), self.stops):
             tokens.append(token)
-            text = self.text.decode(tokens)
+            text = shown(self.text, tokens)
             if cuts := [text.index(end) for end in ends if end and end in text]:
                 return text[: min(cuts)]
         return text

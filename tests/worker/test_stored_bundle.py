@@ -84,8 +84,8 @@ def test_a_record_of_the_first_release_finds_its_moved_model_and_adapter(checkpo
 
 
 @pytest.mark.parametrize("flag", ["--calib", "--eval-text"])
-@pytest.mark.parametrize(("make", "words"), [(os.mkdir, "is a folder"), (os.mkfifo, "is a pipe")])
-def test_a_text_must_be_a_file(checkpoint, tmp_path, monkeypatch, capsys, flag, make, words):
+@pytest.mark.parametrize(("make", "words"), [(os.mkdir, "is a folder without data files"), (os.mkfifo, "is a pipe")])
+def test_a_pipe_or_an_empty_folder_is_no_text(checkpoint, tmp_path, monkeypatch, capsys, flag, make, words):
     monkeypatch.chdir(tmp_path)
     make("texts")
     result = run(capsys, checkpoint, "--soc", "SM8550", flag, "texts", "--dry-run")

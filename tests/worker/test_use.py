@@ -92,6 +92,15 @@ def test_the_lm_eval_model_scores_and_generates_as_transformers_does(checkpoint)
     assert harness.generate_until(requests) == [text, text.partition(end)[0]]
 
 
+@pytest.mark.parametrize("key", ["max_gen_toks", "max_new_tokens", "max_tokens"])
+def test_a_task_gets_the_special_tokens_and_the_length_that_generate_gives(checkpoint, key):
+    model, tokenizer = make_model(), Tokenizer(checkpoint)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.index_fill(-1, torch.tensor(1), 1e4))
+    harness = SessionLM(FloatSession(model, 64), tokenizer, stops=[2])
+    requests = [Instance("generate_until", {}, ("the river", {key: count}), 0) for count in (1, 40)]
+    assert harness.generate_until(requests) == ["<|im_start|>", "<|im_start|>" * 40]
+
+
 def test_generate_streams_the_answer_of_the_report(cli, bundle):
     answer = bundle.manifest.quality.answers[0]
     result = cli("generate", bundle.path, "--prompt", answer.prompt, "--max-tokens", 24)
