@@ -13,6 +13,7 @@ from qexport.bundle.publishing import check_output
 from qexport.commands import output
 from qexport.commands.progress import duration
 from qexport.errors import InputError
+from qexport.host.redaction import last_name
 from qexport.host.sdk import check_host
 from qexport.plan.host import host_warnings
 from qexport.plan.options import MAX_KL
@@ -86,7 +87,7 @@ def _without_folders(value: Any) -> Any:
     """Output gets pasted and logged, so it has only the last name of each local path, which a plan holds absolute."""
     if isinstance(value, dict):
         return {key: _without_folders(item) for key, item in value.items()}
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+    return last_name(value) if isinstance(value, str) else value
 
 
 def _print_plan(plan: Plan) -> None:
