@@ -47,7 +47,7 @@ def follow_tutorial(model, folder, environment):
     ]
     for job in jobs:
         assert job["quality"]["text"] == "the assistant's turns in support-test.jsonl"
-        assert job["quality"]["answers"][1]["prompt"] == "You took my money twice yesterday."
+        assert job["quality"]["answers"] and "my money" not in json.dumps(job)
     assert len(AutoTokenizer.from_pretrained(here / "bundles/older").encode(NEW_TOKEN, add_special_tokens=False)) == 1
     assert phone.files["model.pte"].read_bytes() == (here / "bundles/mid-range/model.pte").read_bytes()
     return json.JSONDecoder().raw_decode(printed, printed.index('{\n  "text"'))[0]

@@ -19,6 +19,8 @@ def ready_to_publish(job: Job, folder: Path, manifest: Manifest) -> Manifest:
     if old := _existing_manifest(job):
         _check_unedited(job, old)
         _check_nothing_is_lost(job, old, manifest.model.weights_identity)
+        if old.calibration.name == "wikitext" and manifest.calibration.fallback_reason:
+            raise _kept(job, "it was calibrated on WikiText, which could not be downloaded for the new one")
     return write_manifest(folder, manifest.model_copy(update={"batch": job.batch}))
 
 

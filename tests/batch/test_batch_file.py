@@ -240,6 +240,13 @@ def test_a_folder_of_data_travels_whole(write, tmp_path):
     assert {str(file.relative_to(arrived)): file.read_text() for file in arrived.rglob("*.*")} == files
 
 
+@pytest.mark.parametrize("word", ["none", "None", "NONE"])
+def test_no_adapter_is_no_path(write, tmp_path, word):
+    (tmp_path / word).mkdir()
+    (job,) = qexport.plan_batch(write(f"jobs: [{{{TINY}, soc: SM8550, adapter: {word}}}]")).jobs
+    assert (job.settings.adapter, job.plan.adapter) == ("none", None)
+
+
 def test_a_budget_that_nothing_fits_names_its_job(write):
     file = write(f"defaults: {{max_size: 1 KB}}\njobs: [{{{TINY}, soc: [SM8450, SM8550]}}]")
     with pytest.raises(qexport.InputError) as raised:

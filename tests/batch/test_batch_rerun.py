@@ -121,6 +121,14 @@ def test_a_bundle_that_is_edited_while_its_job_runs_is_kept(file, tmp_path):
         ready_to_publish(job, shutil.copytree(FIXTURE, tmp_path / "new"), read_manifest(FIXTURE))
 
 
+def test_fallback_text_does_not_replace_wikitext(file, tmp_path):
+    (job,), stored = qexport.plan_batch(file, tmp_path).jobs, read_manifest(FIXTURE)
+    earlier_bundle(file, calibration=stored.calibration.model_copy(update={"source": "task", "name": "wikitext"}))
+    offline = stored.calibration.model_copy(update={"fallback_reason": "wikitext could not be downloaded"})
+    with pytest.raises(qexport.InputError, match="calibrated on WikiText"):
+        ready_to_publish(job, tmp_path, stored.model_copy(update={"calibration": offline}))
+
+
 def test_a_bundle_on_fallback_text_is_up_to_date_only_while_wikitext_is_missing(file, tmp_path, monkeypatch):
     calibration = read_manifest(FIXTURE).calibration.model_copy(
         update={"fallback_reason": "wikitext could not be downloaded"}
