@@ -13,6 +13,7 @@ PROGRAMS: dict[RunnerLayout, str] = {"qnn": "qnn_llama_runner", "generic": "llam
 
 # The oldest release that reads a mask of each rank. No runner checks the rank: a wrong one is misread.
 OLDEST_RUNNER = {3: "1.1", 4: "1.4"}
+OLDEST_BY_MODEL_VERSION = {"gemma4": "1.5"}  # older ones abort on the name
 OLDEST_GENERIC_RUNNER = "1.2"  # the first llama_main that reads a prompt from a file
 # Releases up to this one are built against this QNN, which refuses a file from a newer compiler.
 LAST_RELEASE_ON_OLD_QNN, OLD_QNN = (1, 5), "2.37"
@@ -25,6 +26,19 @@ def version_tuple(text: str, what: str = "version") -> tuple[int, int]:
     if not found:
         raise InputError(f"The {what} {text!r} is not a version. Write it as major.minor, such as 1.4 or 2.37.")
     return int(found[1]), int(found[2])
+
+
+def latest(*releases: str) -> str:
+    return max(releases, key=version_tuple)
+
+
+def oldest_for_versions(*model_versions: str) -> str:
+    """The oldest release whose qnn_llama_runner knows each decoder_model_version."""
+    return latest(*(OLDEST_BY_MODEL_VERSION.get(name, OLDEST_RUNNER[3]) for name in model_versions))
+
+
+def predates(runtime: str | None, release: str) -> bool:
+    return runtime is not None and version_tuple(runtime) < version_tuple(release)
 
 
 def mask_rank(runtime: str | None) -> int:
@@ -106,6 +120,7 @@ class Target(Record):
 
     @property
     def oldest_runner(self) -> str:
+        """By the layout alone. The model and its tokenizer may need a later one."""
         return OLDEST_GENERIC_RUNNER if self.layout == "generic" else OLDEST_RUNNER[self.mask_rank]
 
     @property

@@ -13,6 +13,9 @@ class AndroidSetup(Record):
     opening: str  # before the first question
     closing: str  # after each question
     between: str  # from the end of an answer to the next question
+    # Older manifests lack the rest.
+    ids_match: bool = True  # whether sample questions got transformers' ids
+    composes: bool = False  # whether the app must put a question into Unicode's NFC
 
 
 class RunnerSetup(Record):
@@ -25,6 +28,8 @@ class RunnerSetup(Record):
     tokenizer_path: str = "."  # from a folder the runner also reads tokenizer_config.json, and with it the right EOS
     example_prompt: str | None = None  # a file, where the runner would not format a text prompt rightly
     logits_scale: float | None = None
+    runner_stops: list[int] | None = None  # where the runner stops, as the runtime's tokenizer library reports it
+    has_chat: bool = True  # False also where a template is there, but takes no plain text
     android: AndroidSetup | None = None  # None if the stock module cannot run the bundle
 
 

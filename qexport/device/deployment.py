@@ -12,7 +12,7 @@ from qexport.bundle.describe import EXAMPLE_PROMPT, runner_files, size
 from qexport.bundle.stored import StoredBundle
 from qexport.device import binaries, verdicts
 from qexport.device.adb import Device
-from qexport.device.invocation import ANSWER, Invocation, invocation_for
+from qexport.device.invocation import ANSWER, ESCAPING_TOKENIZER, Invocation, invocation_for
 from qexport.device.logs import explain, printable
 from qexport.device.pte import QnnOptions
 from qexport.device.verdicts import Check
@@ -115,9 +115,7 @@ def deploy_commands(
 ) -> list[str]:
     """Shell commands that push everything and run it. No device is asked; the prompt's file stays in the cache."""
     payload = _prepare(bundle, runner, qnn_libs, prompt, temperature, listener)
-    stored = cache_root() / "prompts" / f"{digest(payload.call.prompt.hex())}.bin"
-    stored.parent.mkdir(parents=True, exist_ok=True)
-    stored.write_bytes(payload.call.prompt)
+    stored = _stored(payload.call.prompt)
     calls = [
         ["shell", f"mkdir -p {payload.folder}"],
         *(
@@ -140,7 +138,18 @@ def _prepare(
     libraries = binaries.find_libraries(folder, manifest.settings.htp)
     _require(binaries.judge_libraries(libraries, manifest.versions["qnn"]), listener)
     files = {name: bundle.path / name for name in runner_files(manifest)} | programs | libraries
-    return _Payload(bundle, files, invocation_for(bundle, prompt, temperature))
+    call = invocation_for(bundle, prompt, temperature)
+    if call.tokenizer:
+        files[ESCAPING_TOKENIZER] = _stored(call.tokenizer)
+    return _Payload(bundle, files, call)
+
+
+def _stored(content: bytes) -> Path:
+    """A file in the cache, which is still there when a dry run's commands are run."""
+    file = cache_root() / "prompts" / f"{digest(content.hex())}.bin"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(content)
+    return file
 
 
 def _require(check: Check, listener: Listener) -> None:

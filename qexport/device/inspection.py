@@ -1,5 +1,6 @@
 """Describing a bundle or any `.pte`, and judging it against a target."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +13,10 @@ from qexport.device.pte import QNN_HTP, Program, QnnOptions, read_program
 from qexport.device.verdicts import Check
 from qexport.files.paths import user_path
 from qexport.files.schema import Record
+from qexport.models.tokenizer_json import oldest_release
 from qexport.plan.estimates import bytes_per_token
 from qexport.quant_recipes.socs import Soc, find_soc
-from qexport.runner import version_tuple
+from qexport.runner import latest, oldest_for_versions, predates, version_tuple
 
 
 class Inspection(Record):
@@ -49,7 +51,25 @@ def inspect(
     if os.path.isdir(file):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
         file, manifest = file / PROGRAM, StoredBundle.open(file).manifest
     found = _describe(file, read_program(file), manifest)
-    return found.model_copy(update={"checks": tuple(_judge(found, chip, qnn_version, runtime))})
+    checks = list(_judge(found, chip, qnn_version, runtime))
+    if manifest and (layout := found.layout):
+        oldest = latest(layout.oldest_runner, _oldest_for_bundle(file.parent, manifest))
+        if not predates(layout.newest_runner, oldest):
+            found = found.model_copy(update={"layout": layout.model_copy(update={"oldest_runner": oldest})})
+        if predates(runtime, oldest) and not predates(runtime, layout.oldest_runner):
+            detail = f"ExecuTorch {runtime} would misread this bundle's tokenizer or chat format."
+            again = f", and export with --runtime {oldest}" if predates(layout.newest_runner, oldest) else ""
+            checks.append(verdicts.failed("Tokenizer", detail, f"Use ExecuTorch {oldest} or later{again}."))
+    return found.model_copy(update={"checks": tuple(checks)})
+
+
+def _oldest_for_bundle(folder: Path, manifest: Manifest) -> str:
+    """Older manifests name a release by the layout alone, so the tokenizer is read again."""
+    setup, file = manifest.runner, folder / manifest.runner.tokenizer_path
+    releases = [setup.oldest_runner, oldest_for_versions(setup.decoder_model_version)]
+    paths = [folder / name for name in manifest.tokenizer_files if name.endswith("tokenizer.json")]
+    releases += [oldest_release(json.loads(path.read_bytes())) for path in paths if file in (path, path.parent)]
+    return latest(*releases)
 
 
 def _describe(path: Path, program: Program, manifest: Manifest | None) -> Inspection:

@@ -1,17 +1,20 @@
 """How each of the two runners is given one prompt, and where its answer is afterwards."""
 
+import json
 import re
+import unicodedata
 from dataclasses import dataclass
 
 from qexport.bundle.describe import PROMPT_FILE, prompt_bytes, runner_arguments
 from qexport.bundle.manifest import PROGRAM
 from qexport.bundle.runner_setup import runner_temperature
 from qexport.bundle.stored import StoredBundle
+from qexport.device.byte_escapes import unescape, with_escapes
 from qexport.device.pte import read_program
 from qexport.errors import InputError
 from qexport.runner import PROGRAMS
 
-ANSWER, PROMPT_TEXT_FILE = "outputs.txt", "prompt.txt"
+ANSWER, PROMPT_TEXT_FILE, ESCAPING_TOKENIZER = "outputs.txt", "prompt.txt", "tokenizer_escaping.json"
 MAX_TEMPERATURE = {"qnn": 100, "generic": 1}
 
 
@@ -25,6 +28,7 @@ class Invocation:
     prompt: bytes
     echo: str  # what the runner writes before the answer
     stop_texts: list[str]
+    tokenizer: bytes | None = None  # the content of ESCAPING_TOKENIZER, if the arguments name it
 
     @property
     def prints_answer(self) -> bool:
@@ -34,7 +38,7 @@ class Invocation:
         """Less the echo before it, and the token that stopped it."""
         text = output.partition(self.echo)[2] if self.echo in output else output
         if self.prints_answer:
-            text = text.rpartition("PyTorchObserver")[0].rstrip("\n")
+            text = unescape(text.rpartition("PyTorchObserver")[0].rstrip("\n"))
         for stop in self.stop_texts:
             text = text.removesuffix(stop)
         return text
@@ -47,7 +51,8 @@ def invocation_for(bundle: StoredBundle, prompt: str, temperature: float) -> Inv
         raise InputError(f"The temperature {temperature} is not from 0 to {most}. Try 0.8, or 0 for greedy.")
     if not prompt.strip() or re.search("[\ud800-\udfff]", prompt):
         raise InputError(f"The prompt {prompt[:80]!r} is empty or not UTF-8. Give some text with --prompt.")
-    from qexport.models.tokenizer import Tokenizer  # transformers is slow to import
+    from qexport.models.runtime_tokenizer import composes, read_json  # transformers is slow to import
+    from qexport.models.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(bundle.path)
     ids = tokenizer.prompt(prompt)
@@ -57,11 +62,15 @@ def invocation_for(bundle: StoredBundle, prompt: str, temperature: float) -> Inv
             "Shorten it, or export with a longer --context."
         )
     program, arguments = PROGRAMS[settings.layout], runner_arguments(manifest)
-    stops = [tokenizer.inner.decode([token]) for token in manifest.runner.stop_tokens]
+    stops = [tokenizer.inner.decode([token]) for token in manifest.runner.runner_stops or manifest.runner.stop_tokens]
     if settings.layout == "generic":
-        text = tokenizer.prompt_text(prompt)
+        text = tokenizer.prompt_text(unicodedata.normalize("NFC", prompt) if composes(tokenizer) else prompt)
         arguments += ["--temperature", f"{temperature:g}", "--prompt_file", PROMPT_TEXT_FILE]
-        return Invocation(program, arguments, PROMPT_TEXT_FILE, text.encode(), text, stops)
+        escaping = None
+        if (name := manifest.runner.tokenizer_path) in manifest.tokenizer_files and name.endswith(".json"):
+            escaping = json.dumps(with_escapes(read_json(bundle.path / name)), ensure_ascii=False).encode()
+            arguments[arguments.index("--tokenizer_path") + 1] = ESCAPING_TOKENIZER
+        return Invocation(program, arguments, PROMPT_TEXT_FILE, text.encode(), text, stops, escaping)
     # Ids from the host bring the model's own template.
     arguments += [*_sampling_arguments(bundle, temperature), "--tokenized_prompt", PROMPT_FILE, "--output_path", ANSWER]
     return Invocation(program, arguments, PROMPT_FILE, prompt_bytes(ids), PROMPT_FILE, stops)

@@ -7,38 +7,35 @@ A place that is left over goes to an id past the vocabulary, which no model can 
 """
 
 import itertools
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from qexport.bundle.runner_setup import AndroidSetup
-from qexport.errors import InputError
 from qexport.models import runtime_tokenizer
-from qexport.models.tokenizer import Tokenizer
+from qexport.models.runner_prompt import stops_of
+from qexport.models.stop_check import check_stops
+from qexport.models.tokenizer import QUESTION, Tokenizer
 
+MODULE = "Android's stock module"
+UNUSABLE = f"{MODULE} cannot stop correctly with this tokenizer. Use --layout generic, or your own JNI code."
 FILE = "tokenizer_android.json"
 EOT, EOS, BOS = "<|eot_id|>", "<|module_eos|>", "<|module_bos|>"
 EOS_HINT, BOS_HINT = re.compile("eos|end"), re.compile("bos|begin")
 ANY_HINT = re.compile("eos|end|bos|begin|eot_id")
-QUESTION, ANSWER, FOLLOW_UP = "Why is ice cold?", "It takes heat.", "And steam?"
 
 
 def save_for_android(tokenizer: Tokenizer, vocabulary: int, folder: Path) -> tuple[AndroidSetup | None, list[str]]:
     """Write the file, and try it in the runtime's library. Returns what an app needs, and warnings."""
-    content = runtime_tokenizer.rewrite(
-        json.loads(tokenizer.inner.backend_tokenizer.to_str()), leading_space=not tokenizer.has_chat
-    )
-    opening, closing, between = _turn_texts(tokenizer)
-    expected = tokenizer.prompt(QUESTION)
-    if expected[:1] != tokenizer.prefix:
-        content["post_processor"] = None  # it would add a BOS that the chat format lacks
+    opening, _, closing = tokenizer.prompt_text(QUESTION).partition(QUESTION)
+    start, between = [], tokenizer.between_turns()
+    if tokenizer.added_prefix and opening.startswith(tokenizer.prefix_text):  # the module asks for a BOS itself
+        start, opening = tokenizer.added_prefix, opening.removeprefix(tokenizer.prefix_text)
+    content = runtime_tokenizer.runtime_content(tokenizer, start)
     added = {token["id"]: token for token in content["added_tokens"]}
-    stops = [token for token in tokenizer.stop_tokens() if token in added]
-    # The stop that ends the assistant's turn comes first, and failing that the tokenizer's EOS.
-    stops.sort(key=lambda token: (added[token]["content"] not in between, token != tokenizer.inner.eos_token_id))
+    stops = [token for token in tokenizer.stops_by_use() if token in added]
     if not stops:
-        return None, ["The model names no stop token, so an answer in an Android app would never end."]
+        return None, [UNUSABLE]
 
     written = f"{opening}{closing}{between}{tokenizer.inner.chat_template}"
     names = _choose_names(added, stops, written, max(vocabulary, *added) + 1)
@@ -50,19 +47,17 @@ def save_for_android(tokenizer: Tokenizer, vocabulary: int, folder: Path) -> tup
         library = runtime_tokenizer.load(folder / FILE)
     except RuntimeError:
         (folder / FILE).unlink()
-        return None, ["Android's stock module cannot stop correctly with this tokenizer. Use your own JNI code."]
+        return None, [UNUSABLE]
 
     renamed = {token["content"]: names[index] for index, token in added.items() if names[index] != token["content"]}
     opening, closing, between = (_respell(text, renamed) for text in (opening, closing, between))
-    if library.encode(f" {opening}{QUESTION}{closing}", 1, 0) == expected:
-        opening = f" {opening}"  # the space that SentencePiece puts before a text
-    actual = sorted(token for token in {library.eos_tok(), library.encode(EOT, 0, 0)[0]} if token < vocabulary)
-
-    warnings = []
-    if stops[0] not in actual or not set(actual) <= set(stops):
-        warnings.append(f"Android's stock module stops at the tokens {actual}, and the model at {sorted(stops)}.")
-    if library.encode(f"{opening}{QUESTION}{closing}", 1, 0) != expected:
-        warnings.append("Android's stock module gives other ids than transformers for the model's chat format.")
+    actual = stops_of(library, EOT, vocabulary)
+    warnings = check_stops(tokenizer, actual, MODULE)
+    misread = runtime_tokenizer.misread_sample(
+        tokenizer, lambda question: library.encode(f"{opening}{question}{closing}", 1, 0), MODULE
+    )
+    if misread:
+        warnings.append(f"{MODULE} gives other ids than transformers for {misread!r}.")
     setup = AndroidSetup(
         tokenizer=FILE,
         stop_tokens=actual,
@@ -71,36 +66,26 @@ def save_for_android(tokenizer: Tokenizer, vocabulary: int, folder: Path) -> tup
         opening=opening,
         closing=closing,
         between=between,
+        ids_match=not misread,
+        composes=runtime_tokenizer.composes(tokenizer),
     )
     return setup, warnings
 
 
-def setup_for_generic_module(tokenizer: Tokenizer, file: str) -> AndroidSetup:
+def setup_for_generic_module(tokenizer: Tokenizer, library: Any, file: str, ids_match: bool) -> AndroidSetup:
     """The ordinary module reads its stop tokens from the model's file, and adds no BOS, so it needs no other names."""
-    _, closing, between = _turn_texts(tokenizer)
+    opening, _, closing = tokenizer.prompt_text(QUESTION).partition(QUESTION)
     return AndroidSetup(
         tokenizer=file,
         stop_tokens=tokenizer.stop_tokens(),
-        stop_texts=[tokenizer.inner.decode([token]) for token in tokenizer.stop_tokens()],
+        stop_texts=[library.decode(token) for token in tokenizer.stop_tokens()],
         renamed={},
-        opening=tokenizer.prompt_text(QUESTION).partition(QUESTION)[0],
+        opening=opening,
         closing=closing,
-        between=between,
+        between=tokenizer.between_turns(),
+        ids_match=ids_match,
+        composes=runtime_tokenizer.composes(tokenizer),
     )
-
-
-def _turn_texts(tokenizer: Tokenizer) -> tuple[str, str, str]:
-    """What the template writes before the first question, after a question, and from an answer to the next."""
-    if not tokenizer.has_chat:
-        return "", "", ""
-    opening, _, closing = tokenizer.chat_text(QUESTION).partition(QUESTION)
-    if tokenizer.prefix:  # the module adds the BOS itself
-        opening = opening.removeprefix(tokenizer.inner.bos_token)
-    try:
-        between = tokenizer.chat_text(QUESTION, ANSWER, FOLLOW_UP).partition(ANSWER)[2].partition(FOLLOW_UP)[0]
-    except InputError:  # a template for one turn only
-        between = ""
-    return opening, closing, between
 
 
 def _choose_names(added: dict[int, Any], stops: list[int], written: str, first_unused: int) -> dict[int, str]:

@@ -11,7 +11,7 @@ from qexport.checkpoints.contents import CONFIG, TOKENIZER_CONFIG, has_tokenizer
 from qexport.checkpoints.source import Source
 from qexport.files.textfile import read_text
 from qexport.models.meta_tokenizer import meta_tokenizer
-from qexport.models.tokenizer import Tokenizer, read_stop_tokens, read_tokenizer
+from qexport.models.tokenizer import Tokenizer, generation_stops, read_tokenizer, with_config_stops
 
 MAX_TEMPLATE_CHARACTERS = 1024 * 1024
 PROBE = "a question in plain text"
@@ -25,15 +25,16 @@ TEXT_AS_PARTS = (
 
 def load_tokenizer(source: Source, adapter: Source | None = None) -> Tokenizer:
     base = _base_tokenizer(source)
-    folder, inner, stops = base.folder, base.inner, base.stop_tokens()
+    folder, inner, stops = base.folder, base.inner, base.more_stops
     template = _template_in(folder, inner)
     if adapter:
+        base_eos = [] if inner.eos_token_id is None else [inner.eos_token_id]
         if has_tokenizer(adapter.folder()):
             folder, inner = adapter.folder(), read_tokenizer(adapter.folder(), _config_in(base.folder))
             template = _template_in(folder, inner) or template
         else:
             template = _template_in(adapter.folder()) or template
-        stops = read_stop_tokens(adapter.folder()) or stops
+        stops = with_config_stops(generation_stops(adapter.folder()) or stops + base_eos, adapter.folder(), inner)
     inner.chat_template = template
     if isinstance(template, str) and _wants_parts(inner):
         inner.chat_template = TEXT_AS_PARTS + template

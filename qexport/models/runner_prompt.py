@@ -1,4 +1,4 @@
-"""How the device's runner will tokenize and stop, and where that differs from transformers."""
+"""How qnn_llama_runner starts a prompt and ends an answer, and the settings with which it does so as the model does."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 from qexport.checkpoints.architecture import Family
 from qexport.files.schema import Settings
 from qexport.files.yamlfile import read_table
-from qexport.models import runtime_tokenizer
+from qexport.models import tokenizer_json
 from qexport.models.tokenizer import Tokenizer
+from qexport.models.tokenizer_json import Content
 
 PROMPT = "What is 2 + 2?"
+UNUSED_TEXT = "\ufdd1" * 2  # a code point that Unicode keeps out of text
 
 
 class RunnerPrompt(Settings):
@@ -24,51 +26,59 @@ def runner_prompts() -> dict[str, RunnerPrompt]:
 
 
 def choose_version(tokenizer: Tokenizer, family: Family) -> tuple[str, bool]:
-    """The decoder_model_version whose template is closest to the model's, and whether it is the same."""
-    own = tokenizer.chat_text(PROMPT) if tokenizer.has_chat else PROMPT
-    if tokenizer.prefix:  # the runner adds the BOS itself
-        own = own.removeprefix(tokenizer.inner.bos_token)
-    texts = {
-        name: row.text.format(prompt=PROMPT)
-        for name, row in runner_prompts().items()
-        if row.window_mask == family.window_mask
-    }
+    """The decoder_model_version that is closest to the model, and whether its template is the model's but for a BOS."""
+    own, stops = tokenizer.prompt_text(PROMPT).removeprefix(tokenizer.prefix_text), tokenizer.stop_tokens()
+    rows = {name: row for name, row in runner_prompts().items() if row.window_mask == family.window_mask}
+    texts = {name: row.text.format(prompt=PROMPT).removeprefix(tokenizer.prefix_text) for name, row in rows.items()}
 
-    def closeness(name: str) -> tuple[bool, int, bool]:
+    def closeness(name: str) -> tuple[bool | int, ...]:
+        shares_stop = _stop_token(tokenizer, rows[name]) in stops
+        harmless, adds_stop = shares_stop or rows[name].stop is None, shares_stop and len(stops) > 1
         # A template that only adds a system turn or white space still has the right markers and stop token.
-        shared = texts[name].strip()
-        return texts[name] == own, len(shared) if shared in own else 0, name == family.runner
+        shared = len(texts[name].strip()) if texts[name].strip() in own else 0
+        return harmless, texts[name] == own, adds_stop, shared, name == family.runner, own.endswith(texts[name])
 
-    version = max(texts, key=lambda name: (*closeness(name), own.endswith(texts[name])))
+    version = max(rows, key=closeness)
     return version, texts[version] == own
 
 
-def encoding_differences(tokenizer: Tokenizer, shipped: Path) -> list[str]:
-    """Load the shipped tokenizer with the runtime's own library, and compare."""
-    device = runtime_tokenizer.load(shipped)
-    texts = [*runtime_tokenizer.SAMPLES, *([tokenizer.chat_text(PROMPT)] if tokenizer.has_chat else [])]
-    wrong = [text for text in texts if _ids(device, text) != tokenizer.encode(text)]
-    return [f"The runtime's tokenizer gives other ids than transformers for {text!r}." for text in wrong[:1]]
-
-
-def differences(tokenizer: Tokenizer, shipped: Path, version: str) -> list[str]:
-    """Those of the ids, and of what qnn_llama_runner starts and stops with."""
-    device = runtime_tokenizer.load(shipped)
-    found = [f"{text} Pass a tokenized prompt." for text in encoding_differences(tokenizer, shipped)]
-    with_bos = _ids(device, PROMPT, bos=1)
-    if (bos := with_bos[: len(with_bos) - len(_ids(device, PROMPT))]) != tokenizer.prefix:
-        found.append(
-            f"The runner starts a prompt with {bos}, and transformers with {tokenizer.prefix}. Pass a tokenized prompt."
-        )
-    stop = runner_prompts()[version].stop
-    stops = {device.eos_tok(), *(_ids(device, stop)[:1] if stop else [])}
-    if stops != set(tokenizer.stop_tokens()):
-        found.append(f"The runner stops at the tokens {sorted(stops)}, and transformers at {tokenizer.stop_tokens()}.")
-    return found
-
-
-def _ids(device: Any, text: str, bos: int = 0) -> list[int]:
-    try:
-        return list(device.encode(text, bos, 0))
-    except RuntimeError:  # a character that the vocabulary cannot spell
+def start_tokens(tokenizer: Tokenizer, row: RunnerPrompt, matches: bool) -> list[int]:
+    """What the runner's tokenizer must put before the runner's text, so that a BOS is there once or not at all."""
+    if tokenizer.prefix and row.text.startswith(tokenizer.prefix_text):
         return []
+    if matches:
+        return tokenizer.prefix if tokenizer.prompt_text(PROMPT).startswith(tokenizer.prefix_text) else []
+    return tokenizer.added_prefix
+
+
+def choose_eos(tokenizer: Tokenizer, row: RunnerPrompt) -> int | None:
+    """The runner has two stops. Its EOS, an added token, is the first of the model's that the stop string is not."""
+    added, taken = tokenizer.inner.added_tokens_decoder, _stop_token(tokenizer, row)
+    stops = [token for token in tokenizer.stops_by_use() if token in added]
+    return min(stops, key=lambda token: token == taken, default=None)
+
+
+def with_harmless_stop(content: Content, tokenizer: Tokenizer, row: RunnerPrompt, vocabulary: int) -> Content:
+    """Where the stop string is not a token, its first piece would end answers. Give it an id that no logit has."""
+    if row.stop is None or _stop_token(tokenizer, row) is not None or content["model"]["type"] != "BPE":
+        return content
+    backend, word = tokenizer.inner.backend_tokenizer, UNUSED_TEXT
+    if backend.normalizer:
+        word = backend.normalizer.normalize_str(word)
+    if backend.pre_tokenizer:
+        word = backend.pre_tokenizer.pre_tokenize_str(word)[0][0]
+    spare = max(vocabulary, *tokenizer.inner.get_vocab().values()) + 1
+    alone = tokenizer_json.replace(rf"\A\Q{row.stop}\E\z", UNUSED_TEXT, "Regex")  # inside a prompt it stays text
+    content = tokenizer_json.with_steps(content, "normalizer", [alone, *tokenizer_json.steps(content, "normalizer")])
+    return tokenizer_json.with_vocabulary(content, content["model"]["vocab"] | {word: spare})
+
+
+def stops_of(device: Any, stop: str | None, vocabulary: int) -> list[int]:
+    """Where a QNN runner stops with this tokenizer of the runtime's library."""
+    stops = {device.eos_tok(), *(device.encode(stop, 0, 0)[:1] if stop else [])}
+    return sorted(token for token in stops if token < vocabulary)
+
+
+def _stop_token(tokenizer: Tokenizer, row: RunnerPrompt) -> int | None:
+    token: int | None = tokenizer.inner.get_added_vocab().get(row.stop)
+    return token

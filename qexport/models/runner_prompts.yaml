@@ -2,6 +2,7 @@
 # string whose first token stops generation besides the tokenizer's EOS. Versions with `window_mask` pass two masks.
 llama2: {text: "{prompt}"}
 qwen2_5: {text: "{prompt}"}
+codegen: {text: "{prompt}", stop: "<|endoftext|>"}
 llama3:
   text: "<|start_header_id|>user<|end_header_id|>\n\n{prompt}<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"
   stop: "<|eot_id|>"
@@ -15,4 +16,4 @@ phi_4_mini: {text: "<|user|>{prompt}<|end|><|assistant|>", stop: "<|end|>"}
 granite:
   text: "<|start_of_role|>user<|end_of_role|>{prompt}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
 glm: {text: "<|user|>\n{prompt}<|assistant|>\n", stop: "<|user|>"}
-gemma4: {text: "<|turn>user\n{prompt}<turn|>\n<|turn>model\n", stop: "<turn|>", window_mask: true}
+gemma4: {text: "<bos><|turn>user\n{prompt}<turn|>\n<|turn>model\n", stop: "<turn|>", window_mask: true}

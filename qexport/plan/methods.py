@@ -14,9 +14,15 @@ def check_layout(options: ExportOptions, model: Architecture) -> None:
     if options.layout == "qnn":
         if obstacle := model.qnn_runner_obstacle:
             raise InputError(f"qnn_llama_runner has no place for {obstacle}. Use --layout generic.")
+        oldest = runner.OLDEST_BY_MODEL_VERSION.get(model.family.runner)
+        if oldest and runner.predates(options.runtime, oldest):
+            raise InputError(
+                f"qnn_llama_runner of {options.runtime} aborts on {model.family.runner} models. "
+                f"Use --runtime {oldest} or later, or --layout generic."
+            )
     elif options.mode == "lookahead":
         raise InputError("The generic runner takes one token a call. Drop --mode lookahead, or --layout generic.")
-    elif runner.version_tuple(options.runtime or "99.0") < runner.version_tuple(runner.OLDEST_GENERIC_RUNNER):
+    elif runner.predates(options.runtime, runner.OLDEST_GENERIC_RUNNER):
         raise InputError(f"--layout generic needs ExecuTorch {runner.OLDEST_GENERIC_RUNNER} or later. Use a newer one.")
 
 

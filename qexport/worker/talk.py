@@ -85,12 +85,15 @@ def _fitted(tokenizer: Tokenizer, conversation: Conversation, longest: int) -> t
 
 
 def _speaker(bundle: StoredBundle, backend: Backend, tokenizer: Tokenizer, decoding: Decoding) -> Speaker:
-    runner, is_generic = bundle.manifest.runner, bundle.manifest.settings.layout == "generic"
-    stops = set(runner.stop_tokens) if is_generic else runner_stops(runner, tokenizer)
+    stops = runner_stops(bundle.manifest.runner, tokenizer)
     return Speaker(open_session(bundle, backend), tokenizer, stops, decoding)
 
 
 def runner_stops(runner: RunnerSetup, tokenizer: Tokenizer) -> set[int]:
-    """qnn_llama_runner reads no generation config: it stops at the tokenizer's EOS and its stop string's first id."""
+    if runner.runner_stops is not None:
+        return set(runner.runner_stops)
+    if not runner.decoder_model_version:  # the generic runner reads them from the model's file
+        return set(runner.stop_tokens)
+    # In older bundles, qnn_llama_runner stops at the tokenizer's own EOS and at its stop string's first id.
     stop = runner_prompts()[runner.decoder_model_version].stop
     return {tokenizer.inner.eos_token_id, *tokenizer.encode(stop or "")[:1]} - {None}

@@ -3,12 +3,15 @@ import shutil
 import struct
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from executorch.exir._serialize._program import deserialize_pte_binary
+from pytorch_tokenizers import CppHFTokenizer
 from transformers import AutoTokenizer
 
-from qexport.bundle.describe import runner_arguments
+from qexport.bundle.describe import bundle_readme, runner_arguments
+from qexport.device.invocation import invocation_for
 
 from support.inprocess import run
 
@@ -201,3 +204,28 @@ def test_a_failed_run_is_explained(deploy, phone, runner, logcat, message):
     assert (result.code, result.out) == (1, "")
     assert message in result.words
     assert Path(result.err.rpartition("Log: ")[2].strip()).read_text().strip()
+
+
+def test_a_generic_answer_keeps_characters_that_are_spelled_in_bytes(bundle, tmp_path):
+    manifest = bundle.manifest
+    settings = manifest.settings.model_copy(update={"layout": "generic"})
+    setup = manifest.runner.model_copy(update={"tokenizer_path": "tokenizer.json"})
+    generic = SimpleNamespace(
+        path=bundle.path, manifest=manifest.model_copy(update={"settings": settings, "runner": setup})
+    )
+    call, device = invocation_for(generic, "Hi", 0), CppHFTokenizer()
+    file = tmp_path / call.arguments[call.arguments.index("--tokenizer_path") + 1]
+    file.write_bytes(call.tokenizer)
+    device.load(str(file))
+    pieces = map(device.decode, AutoTokenizer.from_pretrained(bundle.path).encode("a 石 🙂<|im_end|>"))
+    assert call.answer_in(f"{call.echo}{''.join(pieces)}\nPyTorchObserver {{}}") == "a 石 🙂"
+
+
+def test_the_readme_calls_only_matching_ids_checked(bundle):
+    def readme(**facts):
+        setup = bundle.manifest.runner
+        setup = setup.model_copy(update={"android": setup.android.model_copy(update=facts)})
+        return bundle_readme(bundle.manifest.model_copy(update={"runner": setup}))
+
+    assert "were checked" in readme() and "were checked" not in readme(ids_match=False)
+    assert "Form.NFC" in readme(composes=True) and "Form.NFC" not in readme()

@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qexport import InputError
+from qexport.bundle.manifest import MANIFEST
 from qexport.device import inspect
 from qexport.device.layout import read_layout
 from qexport.device.pte import MethodTypes, TensorType
 
+from support.checkpoints import edit_json
 from support.inprocess import run
 
 pytestmark = pytest.mark.xdist_group("bundle")
@@ -156,3 +160,24 @@ def test_any_altered_file_gets_an_answer(content, scratch_file, random, changes)
         assert str(scratch_file) in str(error)
     else:
         assert json.loads(found.model_dump_json())["checks"]
+
+
+def test_a_bundle_is_judged_by_its_tokenizer_and_model_version_too(bundle, tmp_path, capsys):
+    folder = shutil.copytree(bundle.path, tmp_path / "bundle")
+    setup = bundle.manifest.runner.model_dump() | {"decoder_model_version": "gemma4"}
+    edit_json(folder / MANIFEST, runner=setup)
+    assert inspect(folder).layout.runners == "1.5 and later"
+    assert [run(capsys, "inspect", folder, "--runtime", release).code for release in ("1.4.1", "1.5")] == [3, 0]
+
+
+@pytest.mark.parametrize(
+    ("head_sizes", "constants", "oldest"),
+    [((8, 8), (), "1.4"), ((8, 16), (), "1.5"), ((8, 8), ("get_n_self_layers",), "1.5")],
+)
+def test_gemma_4s_caches_need_a_later_runner(head_sizes, constants, oldest):
+    def tensors(*shapes):
+        return [SimpleNamespace(shape=shape, bits=16) for shape in shapes]
+
+    caches = [(1, 1, size, 1) for size in head_sizes] + [(1, 1, 1, size) for size in head_sizes]
+    decode = SimpleNamespace(inputs=tensors((1, 1), (1, 1, 1, 64), (1, 1)), outputs=tensors((1, 1, 320), *caches))
+    assert read_layout({"kv_forward": decode} | dict.fromkeys(("get_n_layers", *constants))).oldest_runner == oldest

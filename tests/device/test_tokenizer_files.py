@@ -45,7 +45,7 @@ def runtime(path):
 
 
 @pytest.mark.parametrize(
-    ("make", "path"), [(sentencepiece_folder, "."), (llama_without_its_class, "runner"), (with_nfc, "runner")]
+    ("make", "path"), [(sentencepiece_folder, "runner"), (llama_without_its_class, "runner"), (with_nfc, "runner")]
 )
 def test_the_runner_and_the_host_both_read_what_transformers_read(make, path, tmp_path):
     source, out = make(tmp_path / "model"), tmp_path / "out"

@@ -70,7 +70,8 @@ def test_special_tokens_are_shown_and_the_end_is_the_runners(checkpoint):
 def test_the_stop_tokens_are_the_runners_and_not_the_generation_configs(bundle):
     tokenizer = Tokenizer(bundle.path)
     assert talk.runner_stops(bundle.manifest.runner, tokenizer) == {IM_END}
-    as_llama = bundle.manifest.runner.model_copy(update={"decoder_model_version": "llama3", "stop_tokens": [7]})
+    # An older manifest does not record them.
+    as_llama = bundle.manifest.runner.model_copy(update={"decoder_model_version": "llama3", "runner_stops": None})
     assert talk.runner_stops(as_llama, tokenizer) == {IM_END, *tokenizer.encode("<")}
 
 
