@@ -20,7 +20,7 @@ from qexport.errors import GateError, QexportError
 from qexport.events import Listener, Notice, ignore, stage
 from qexport.files.paths import user_path
 from qexport.files.schema import Record
-from qexport.host.cache import cache_root, digest, file_sha256
+from qexport.host.cache import digest, file_sha256, private_folder
 from qexport.host.isolation import new_log
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.socs import find_soc, known_soc
@@ -146,8 +146,7 @@ def _prepare(
 
 def _stored(content: bytes) -> Path:
     """A file in the cache, which is still there when a dry run's commands are run."""
-    file = cache_root() / "prompts" / f"{digest(content.hex())}.bin"
-    file.parent.mkdir(parents=True, exist_ok=True)
+    file = private_folder("prompts") / f"{digest(content.hex())}.bin"
     file.write_bytes(content)
     return file
 

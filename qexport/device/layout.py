@@ -87,10 +87,8 @@ def read_layout(methods: dict[str, MethodTypes]) -> Layout | None:
     else:
         # 1.4 finds the caches by a size that is wrong for these two shapes.
         beyond_1_4 = chunk is not None and (chunk == context or step > chunk)
-        # Gemma 4's layers share caches, and their heads differ in size.
-        beyond_1_4 |= (
-            "get_n_self_layers" in methods or len({frozenset(item.shape[2:]) for item in decode.outputs[1:]}) > 1
-        )
+        head_shapes = {frozenset(cache.shape[2:]) for cache in decode.outputs[1:]}
+        beyond_1_4 |= "get_n_self_layers" in methods or len(head_shapes) > 1  # as in Gemma 4
         oldest, newest = "1.5" if beyond_1_4 else OLDEST_RUNNER[4], None
     return Layout(
         mode="lookahead" if step > 1 else "hybrid" if prefill else "kv",

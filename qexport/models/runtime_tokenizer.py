@@ -20,7 +20,7 @@ SAMPLES = (
     'def add(a, b):\n    """Sum."""\n\tif a->x != b[0]:  \r\n        return a + b  # ok\n\n\nprint(f"{x_1}$")',
     "In 2024, 1,234.5 of 9876543210 cost $7 or 3½ ²; v1.10b at 12:30, ١٢٣",
     "你好，世界。今日は2024年のテストです　안녕하세요 𠮷",  # noqa: RUF001  (full-width on purpose)
-    "Größe, naïve café,\u00a0привет мир, مرحبا, नमस्ते 🙂👍🏽",
+    "Größe, naïve café,\u00a0ok привет мир, مرحبا, नमस्ते 🙂👍🏽",
 )
 
 
@@ -76,8 +76,8 @@ def misread_sample(tokenizer: Tokenizer, device_ids: Callable[[str], list[int]],
             found = []
         if found == (expected := tokenizer.prompt(sample)):
             continue
-        read = iter(_text_of(tokenizer, found))
-        if not all(character in read for character in _text_of(tokenizer, expected)):
+        # The template may rewrite a question, and the two may differ in the spaces around its markers.
+        if not any(_holds(tokenizer, found, wanted) for wanted in (expected, tokenizer.encode(sample))):
             raise GateError(
                 f"{reader} would lose text: it reads {sample!r} as {tokenizer.decode(found)!r}. Its library does "
                 f"not follow the tokenizer in {tokenizer.folder.name}. Export a model with another tokenizer."
@@ -94,11 +94,10 @@ def write_json(file: Path, content: dict[str, Any]) -> None:
     file.write_text(json.dumps(content, ensure_ascii=False, separators=(",", ":")), encoding="utf-8")
 
 
-def _text_of(tokenizer: Tokenizer, tokens: list[int]) -> str:
-    """Less the added tokens, since a runner may add or lack a BOS."""
-    added = {token for token, entry in tokenizer.inner.added_tokens_decoder.items() if entry.special}
-    text = tokenizer.inner.decode([token for token in tokens if token not in added], clean_up_tokenization_spaces=False)
-    return unicodedata.normalize("NFC", text).strip()
+def _holds(tokenizer: Tokenizer, found: list[int], wanted: list[int]) -> bool:
+    """Whether each character of the wanted tokens is among those found, in order."""
+    read = iter(unicodedata.normalize("NFC", tokenizer.decode(found)))
+    return all(character in read for character in unicodedata.normalize("NFC", tokenizer.decode(wanted)).strip())
 
 
 def _markers(tokenizer: Tokenizer) -> set[Marker]:
