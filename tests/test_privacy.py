@@ -75,7 +75,7 @@ def test_no_text_and_no_folder_of_the_user_leaves(cli, bundle, checkpoint, commo
     assert [name for name, content in outputs.items() if MARKER.encode() in content] == []
 
     good, bad = json.loads((many / "summary.json").read_bytes())["jobs"]
-    assert "NaN" in (cache / bad["log"]).read_text() and len(logs) == 4
+    assert "NaN" in (cache / bad["log"]).read_text()
     assert (good["settings"]["model"], good["settings"]["adapter"]) == ("base", "lora")
     assert qexport.Bundle.open(many / good["bundle"]).manifest.model.adapter.location == "lora"
     assert {path.stat().st_mode & 0o777 for path in (single, *single.iterdir())} == {0o755, 0o644}

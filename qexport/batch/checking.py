@@ -7,10 +7,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from qexport.batch.file import NO_ADAPTER, BatchFile, Request
+from qexport.batch.file import BatchFile, Request
 from qexport.batch.names import plain_name
 from qexport.checkpoints.architecture import read_architecture
-from qexport.checkpoints.source import ADAPTER_CONFIG, check_tokenizer, check_weights, locate
+from qexport.checkpoints.source import (
+    ADAPTER_CONFIG,
+    NO_ADAPTER,
+    check_tokenizer,
+    check_weights,
+    locate,
+    means_no_adapter,
+)
 from qexport.errors import InputError, QexportError
 from qexport.files.schema import problems
 from qexport.plan.mistakes import Checks
@@ -56,9 +63,9 @@ class Checker:
     def _plan(
         self, options: ExportOptions, has_model: bool, checks: Checks
     ) -> tuple[ExportOptions, Plan | QexportError | None]:
-        if options.adapter not in (None, NO_ADAPTER) and (text := self._adapter_mistake(options.adapter)):
+        if options.adapter and (text := self._adapter_mistake(options.adapter)):
             checks.mistakes.append(InputError(text, key="adapter"))
-            options = options.model_copy(update={"adapter": None})
+            options = options.model_copy(update={"adapter": NO_ADAPTER})
         found, failure = self._find_model(options.model, options.revision) if has_model else ({}, None)
         if isinstance(failure, InputError):
             checks.mistakes.append(failure)
@@ -102,7 +109,8 @@ def _without(values: dict[str, Any], unjudged: set[str]) -> ExportOptions:
 
 def _adapter_mistake(name: str) -> str | None:
     try:
-        locate(name, config=ADAPTER_CONFIG)
+        if not means_no_adapter(name):
+            locate(name, config=ADAPTER_CONFIG)
     except QexportError as error:
         return str(error) if isinstance(error, InputError) else None
     return None

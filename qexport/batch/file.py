@@ -18,7 +18,6 @@ FORMAT_VERSION = 1
 MAX_JOBS = 1000
 SECTIONS = ("format_version", "defaults", "jobs")
 EXAMPLE = "{model: smollm2_135m, soc: SM8550}"
-NO_ADAPTER = "none"
 
 Placed = tuple[Any, Place]  # a value, and where the file gives it
 
@@ -131,8 +130,6 @@ class BatchFile:
         path = str(self._folder / os.path.expanduser(value))  # noqa: PTH111
         if key == "recipe":
             return _known(value, [*built_in_recipes(), AUTO]) or path
-        if key == "adapter" and _known(value, [NO_ADAPTER]):
-            return NO_ADAPTER
         # WikiText is the task even beside a folder of its name.
         is_there = os.path.isfile if key == "calib" and value.lower() == "wikitext" else os.path.exists
         if key == "eval_text" or is_there(path):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy
 
 from qexport.checkpoints.source import Adapter, Source
+from qexport.files.data import data_files
 from qexport.host.cache import Entry, digest, file_sha256
 from qexport.plan.plan import Plan
 
@@ -29,11 +30,6 @@ def _mapped(path: Path) -> numpy.ndarray:
     return numpy.asarray(numpy.memmap(path, mode="r")) if path.stat().st_size else numpy.empty(0, numpy.uint8)
 
 
-def _is_hidden(file: Path, folder: Path) -> bool:
-    """Such as the history of a data set that was cloned with git."""
-    return any(name.startswith(".") for name in file.relative_to(folder).parts)
-
-
 @dataclass(frozen=True)
 class Parcel:
     """The files of one cache entry."""
@@ -51,7 +47,7 @@ class Parcel:
         """A file or a folder of data, or those files of a checkpoint that an export reads."""
         if isinstance(local, Source):
             return cls(Entry("input", local.identity()), pack(local.folder(), local.files()))
-        files = [file for file in (local, *sorted(local.rglob("*"))) if file.is_file() and not _is_hidden(file, local)]
+        files = data_files(local)
         key = digest({file.relative_to(local.parent).as_posix(): file_sha256(file) for file in files})
         return cls(Entry("input", key), pack(local.parent, files))
 

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 from typer import Option
 
-from qexport.batch.jobs import BatchPlan, Job, plan_batch
+from qexport.batch.jobs import BatchPlan, Job, plan_batch, with_data_warnings
 from qexport.batch.local import START
 from qexport.batch.run import run_batch
 from qexport.batch.summary import SUMMARY, BatchListener, BatchSummary, JobResult, check_summary
@@ -42,6 +42,7 @@ def batch(
     plan = plan_batch(file, out, verify=not no_verify, force=force)
     if dry_run:
         check_summary(Path(plan.out))
+        plan = with_data_warnings(plan)
         output.print_json(redacted(plan.model_dump(mode="json"))) if as_json else _print_plan(plan)
         return
     with _showing_jobs(len(plan.jobs)) as listener:

@@ -84,3 +84,9 @@ def verify(bundle: StoredBundle, listener: Listener) -> Verification:
     with importing_libraries():
         from qexport.worker.use import verify
     return verify(bundle, listener)
+
+
+def check_data(plans: list[Plan], listener: Listener) -> list[list[str]]:
+    with importing_libraries():
+        from qexport.worker.data_check import check_data
+    return check_data(plans)

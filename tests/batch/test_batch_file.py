@@ -14,6 +14,8 @@ import qexport
 from qexport.batch.file import BatchFile
 from qexport.batch.local import next_job
 from qexport.batch.parcels import Parcel, local_inputs, with_inputs
+from qexport.files.data import read_data
+from qexport.files.data_folders import CALIBRATION
 from qexport.plan.options import ExportOptions
 
 from support.inprocess import as_process, run
@@ -167,8 +169,16 @@ def test_models_of_one_name_get_folders_of_their_own(write, tmp_path):
     assert all(re.fullmatch("final-SM8550-16a4w_block-hybrid-[0-9a-f]{8}", job.name) for job in plan.jobs)
 
 
+@pytest.mark.slow
+def test_a_dry_run_warns_of_a_short_text(write, capsys, tmp_path):
+    (tmp_path / "short.txt").write_text((tmp_path / "prose.txt").read_text()[:1500])
+    file = write(f"jobs: [{{{TINY}, soc: SM8550, context: 64, calib: short.txt, out: short}}]")
+    assert re.search("Warning: short: .*tokens wanted", run(capsys, "batch", file, "--dry-run").err)
+
+
 def test_a_dry_run_lists_the_jobs_and_writes_nothing(write, clean, capsys, tmp_path):
-    arguments = "batch", write(clean), "--out", tmp_path / "[red]out", "--dry-run"
+    without_data = re.sub(r"(?m)^ +calib: .*\n", "", clean)  # which a worker would read
+    arguments = "batch", write(without_data), "--out", tmp_path / "[red]out", "--dry-run"
     table, document = run(capsys, *arguments).out, run(capsys, *arguments, "--json").out
     assert "Jobs: 9. Quantizations: 4. Out: [red]out" in table
     assert re.search(r"flagship +SM\d+ +16a4w_block +2 +[\d.]+ MB +[\d,]+ tokens/s +[\d.]+ .B +\d+ (s|min)", table)
@@ -228,23 +238,22 @@ def test_every_local_input_travels_with_its_identity(write, tmp_path):
 
 
 def test_a_folder_of_data_travels_whole(write, tmp_path):
-    files = {"train/a.txt": "One.", "b.txt": "Two."}
+    files = {"train/a.txt": "One.", "test/b.txt": "Two."}
     for name, text in (files | {".git/HEAD": "main"}).items():
         (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "data" / name).write_text(text)
-    (request,) = BatchFile(write("jobs: [{calib: data}]")).requests()
-    plan = qexport.plan_batch(write(f"jobs: [{{{TINY}, soc: SM8550}}]")).jobs[0].plan
-    plan = plan.model_copy(update={"calib_file": request.values["calib"]})
+    plan = qexport.plan_batch(write(f"jobs: [{{{TINY}, soc: SM8550, calib: data}}]")).jobs[0].plan
     arrived = Path(with_inputs(plan, map(Parcel.of_input, local_inputs(plan).values())).calib_file)
     assert arrived.name == "data" and not arrived.is_relative_to(tmp_path)
     assert {str(file.relative_to(arrived)): file.read_text() for file in arrived.rglob("*.*")} == files
+    assert read_data(arrived, CALIBRATION) == read_data(tmp_path / "data", CALIBRATION)
 
 
 @pytest.mark.parametrize("word", ["none", "None", "NONE"])
-def test_no_adapter_is_no_path(write, tmp_path, word):
-    (tmp_path / word).mkdir()
+def test_an_adapter_that_is_merged_already_is_no_mistake(write, tmp_path, word):
+    (tmp_path / "tiny [modèle]/adapter_config.json").write_text('{"peft_type": "LORA"}')
     (job,) = qexport.plan_batch(write(f"jobs: [{{{TINY}, soc: SM8550, adapter: {word}}}]")).jobs
-    assert (job.settings.adapter, job.plan.adapter) == ("none", None)
+    assert job.plan.adapter is None
 
 
 def test_a_budget_that_nothing_fits_names_its_job(write):
