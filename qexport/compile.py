@@ -35,8 +35,6 @@ def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
     stages, asked = Stages(listener, plan.estimates.host_memory_bytes - WORKER_BYTES), plan
     plan = _on_its_device(plan, listener)
     checkpoint = fetch_checkpoint(stages, plan)
-    # Before the texts are read, so that one which is saved again meanwhile never passes for the one that was used.
-    fingerprint = asked.fingerprint(checkpoint.identity)
     check_evaluation_text(plan, checkpoint)
     # Before the long stages, since the runner may refuse it. In the cache, where pruning finds what a kill leaves.
     tokenizer = Entry("tokenizer", digest(str(folder)))
@@ -84,7 +82,7 @@ def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
         notes=[*map(without_folders, plan.notes)],
         warnings=[*map(without_folders, plan.warnings + stages.warnings)],
         seconds=stages.seconds,
-        fingerprint=fingerprint,
+        fingerprint=asked.fingerprint(checkpoint.identity),
     )
     manifest = seal(folder, manifest)
     if plan.max_size is not None:

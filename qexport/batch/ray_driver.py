@@ -13,7 +13,6 @@ from ray.exceptions import RayError
 from qexport.batch import ray_tasks
 from qexport.batch.jobs import Job
 from qexport.batch.parcels import Parcel, local_inputs, unpack
-from qexport.batch.reruns import WeightsIdentities
 from qexport.batch.summary import Finished, Send
 from qexport.bundle.describe import size
 from qexport.bundle.manifest import Manifest
@@ -46,18 +45,12 @@ class _Driver:
         self._cpus = min([MAX_TASK_CPUS, *(node["CPU"] for node in self._nodes)])
         self._upload = functools.cache(lambda path: ray.put(Parcel.of_input(path)))
         self._tasks: dict[Any, tuple[str, list[Job]]] = {}  # by the reference to the result
-        self._fingerprints: dict[str, str] = {}  # by job
         self._began = time.monotonic()
 
     def run(self, jobs: list[Job]) -> None:
-        groups, identities = defaultdict(list), WeightsIdentities()
+        groups = defaultdict(list)
         for job in jobs:
-            try:
-                # A node knows the inputs by its own paths, so this is made here, before they are sent.
-                self._fingerprints[job.name] = job.checked_plan.fingerprint(identities.of(job.checked_plan))
-                groups[job.quantization].append(job)
-            except (QexportError, OSError) as error:
-                self._finish([job], _failure(error))
+            groups[job.quantization].append(job)
         for group in groups.values():
             # A bad evaluation text must not fail the jobs that only share the quantization.
             plan = min(group, key=lambda job: job.memory_bytes).checked_plan.model_copy(update={"eval_text": None})
@@ -94,7 +87,9 @@ class _Driver:
             else:
                 manifest, files = result
                 unpack(files, self._incoming / job.name)
-                self._finish([job], manifest.model_copy(update={"fingerprint": self._fingerprints[job.name]}))
+                # The node knew the inputs by its own paths.
+                fingerprint = job.checked_plan.fingerprint(manifest.model.weights_identity)
+                self._finish([job], manifest.model_copy(update={"fingerprint": fingerprint}))
 
     def _finish(self, jobs: list[Job], outcome: Manifest | QexportError) -> None:
         self._tell(jobs, Finished(outcome, time.monotonic() - self._began))
@@ -106,8 +101,6 @@ class _Driver:
 
 def _failure(error: Exception) -> QexportError:
     cause = getattr(error, "cause", error)  # Ray wraps what a task raises
-    if isinstance(cause, QexportError):
-        return cause
     if not isinstance(cause, ray_tasks.TaskError):
         return QexportError(f"{type(cause).__name__}: {str(cause).strip()[:500]}")
     failure, log = cause.args

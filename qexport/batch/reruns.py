@@ -24,23 +24,10 @@ def ready_to_publish(job: Job, folder: Path, manifest: Manifest) -> Manifest:
     return write_manifest(folder, manifest.model_copy(update={"batch": job.batch}))
 
 
-class WeightsIdentities:
-    """Each reads a whole checkpoint, which many jobs share."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, str] = {}
-
-    def of(self, plan: Plan) -> str:
-        weights = f"{plan.source} {plan.adapter}"
-        if weights not in self._known:
-            self._known[weights] = plan.weights_identity()
-        return self._known[weights]
-
-
 class Reruns:
     def __init__(self, on_cluster: bool) -> None:
         self._on_cluster = on_cluster
-        self._identities = WeightsIdentities()
+        self._identities: dict[str, str] = {}
 
     def without_work(self, job: Job) -> JobResult | None:
         """The result of a job that cannot run, whose bundle is up to date, or whose bundle must be kept."""
@@ -48,7 +35,7 @@ class Reruns:
             plan = job.checked_plan
             if old := _existing_manifest(job):
                 _check_unedited(job, old)
-                weights = self._identities.of(plan)
+                weights = self._weights_identity(plan)
                 if self._is_up_to_date(old, plan, weights):
                     remember_float_model(plan, weights)
                     return JobResult.of(job, old, status="up_to_date")
@@ -59,6 +46,12 @@ class Reruns:
         except OSError as error:
             return JobResult.of(job, QexportError(str(error)))
         return None
+
+    def _weights_identity(self, plan: Plan) -> str:
+        weights = f"{plan.source} {plan.adapter}"
+        if weights not in self._identities:  # it reads the whole checkpoint
+            self._identities[weights] = plan.weights_identity()
+        return self._identities[weights]
 
     def _is_up_to_date(self, manifest: Manifest, plan: Plan, weights_identity: str) -> bool:
         if manifest.verification:  # it serves a job that asks for less, too

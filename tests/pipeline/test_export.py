@@ -103,7 +103,7 @@ def test_the_command_prints_a_calm_summary_from_the_cache(cli, bundle, checkpoin
     assert qexport.Bundle.open(again).manifest.files == bundle.manifest.files
 
 
-@pytest.mark.parametrize(("command", "rows"), [("socs", 36), ("recipes", 4), ("models", 16)])
+@pytest.mark.parametrize(("command", "rows"), [("socs", 42), ("recipes", 4), ("models", 16)])
 def test_the_tables_print(capsys, command, rows):
     listed = json.loads(run(capsys, command, "--json").out)
     assert len(listed["names"] if command == "models" else listed) == rows
@@ -114,7 +114,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(capsys, checkpoint, tmp_pa
     monkeypatch.chdir(tmp_path)
     plan = json.loads(run(capsys, "export", checkpoint, "--soc", "SM8550", "--dry-run", "--json").out)
     expected = {
-        "model": str(checkpoint),
+        "model": checkpoint.name,
         "soc": "SM8550",
         "htp": 73,
         "mode": "hybrid",
