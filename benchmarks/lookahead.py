@@ -13,7 +13,6 @@ from qexport.htp.interface import Interface
 from qexport.models.load import load_model
 from qexport.models.sections import Decoder
 from qexport.models.tokenizer import Tokenizer
-from qexport.models.wiring import Wiring
 from qexport.runner import DECODE, PREFILL, Lookahead, Method
 from qexport.runtime.lookahead import continue_with_lookahead
 from qexport.runtime.session import RunnerSession
@@ -54,7 +53,7 @@ def tokens_per_call(call, model, tokenizer, shape):
 def main():
     source, _ = locate("smollm2_135m")
     decoder = Decoder(load_model(source), CONTEXT)
-    model = SimpleNamespace(decoder=decoder, wiring=Wiring(decoder), mask=Encoding.spanning(-1e9, 0))
+    model = SimpleNamespace(decoder=decoder, wiring=decoder.wiring, mask=Encoding.spanning(-1e9, 0))
     sections = {name: decoder.section(name) for name in decoder.section_names}
 
     def in_float(method, wires):

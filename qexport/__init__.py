@@ -20,14 +20,28 @@ __all__ = [
     "Plan",
     "Progress",
     "QexportError",
+    "Quantized",
+    "compile_model",
     "export",
     "export_batch",
     "plan_batch",
+    "plan_compile",
     "plan_export",
+    "plan_quantize",
+    "quantize_model",
 ]
 
 if TYPE_CHECKING:
-    from qexport.api import Bundle, export, plan_export
+    from qexport.api import (
+        Bundle,
+        Quantized,
+        compile_model,
+        export,
+        plan_compile,
+        plan_export,
+        plan_quantize,
+        quantize_model,
+    )
     from qexport.batch.jobs import BatchPlan, plan_batch
     from qexport.batch.run import export_batch
     from qexport.batch.summary import BatchSummary, JobResult
@@ -39,7 +53,16 @@ if TYPE_CHECKING:
 else:
     # Each is imported on first use: this file runs before the command line can handle Ctrl-C.
     _MODULES = {
-        "api": ("Bundle", "export", "plan_export"),
+        "api": (
+            "Bundle",
+            "Quantized",
+            "compile_model",
+            "export",
+            "plan_compile",
+            "plan_export",
+            "plan_quantize",
+            "quantize_model",
+        ),
         "batch.jobs": ("BatchPlan", "plan_batch"),
         "batch.run": ("export_batch",),
         "batch.summary": ("BatchSummary", "JobResult"),

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
+from qexport.bundle.compile_plan import try_compile_plan
 from qexport.bundle.float_model import Name, find_float_model, remember_float_model
 from qexport.bundle.generation import RUNNER_TOP_P, Decoding, Generation, Messages, history_of, request_of, typed_text
-from qexport.bundle.manifest import Manifest
+from qexport.bundle.manifest import AnyManifest, Manifest, read_manifest
 from qexport.bundle.publishing import check_output, staging
-from qexport.bundle.stored import Backend, Evaluation, StoredBundle
+from qexport.bundle.stored import Backend, Evaluation, StoredBundle, StoredModel
 from qexport.bundle.verification import Verification
 from qexport.errors import InputError
 from qexport.events import Event, Listener, Notice, ignore
@@ -19,15 +20,16 @@ from qexport.files.conversations import Message
 from qexport.host import sdk
 from qexport.host.isolation import OnStart, new_log, run_in_worker
 from qexport.plan.host import check_memory, host_warnings
+from qexport.plan.mistakes import Checks
 from qexport.plan.options import MAX_TEXT_TOKENS, ExportOptions
-from qexport.plan.plan import Plan
+from qexport.plan.plan import BundlePlan, CompilePlan, Plan
 from qexport.plan.planning import make_plan
 from qexport.plan.texts import checked_data, checked_task
 from qexport.worker import calls
 
 
-class Bundle(StoredBundle):
-    """A finished bundle, and what can be done with it on this machine."""
+class Quantized(StoredModel):
+    """A quantized model, in a folder of its own or in a bundle, and what can be done with it on this machine."""
 
     def generate(self, prompt: str | None = None, **options: Any) -> str:
         """The text of `answer`, which takes the same options."""
@@ -55,9 +57,9 @@ class Bundle(StoredBundle):
         """
         decoding = Decoding.checked(seed, max_tokens=max_tokens, temperature=temperature, top_p=top_p)
         request = request_of(prompt, system, messages, chat)
-        bundle = self._located(model, adapter, needed=backend == "float")
+        bundle = self._prepared(backend, model, adapter, needs_float=backend == "float")
         work = partial(calls.generate, bundle, backend, request, decoding, chat)
-        return run_in_worker(work, listener, _log("generate"))
+        return run_in_worker(work, listener, new_log("generate"))
 
     def chat(
         self,
@@ -84,8 +86,8 @@ class Bundle(StoredBundle):
             raise InputError(
                 "The messages end with a turn of the user, and a chat begins with another. Remove that turn."
             )
-        bundle = self._located(model, adapter, needed=backend == "float")
-        remaining, log = map(typed_text, [turns] if isinstance(turns, str) else turns), _log("chat")
+        bundle = self._prepared(backend, model, adapter, needs_float=backend == "float")
+        remaining, log = map(typed_text, [turns] if isinstance(turns, str) else turns), new_log("chat")
 
         def listen(event: Event | calls.NextTurn) -> str | None:
             if isinstance(event, calls.NextTurn):
@@ -114,53 +116,87 @@ class Bundle(StoredBundle):
             raise InputError(f"{eval_tokens} tokens cannot be evaluated on. Ask for 2 to {MAX_TEXT_TOKENS:,}.")
         source = None if eval_text is None else checked_data(os.fspath(eval_text), "evaluation text")
         names = [checked_task(os.fspath(task)) for task in ([tasks] if isinstance(tasks, str | os.PathLike) else tasks)]
-        bundle = self._located(model, adapter, needed=True)
+        bundle = self._prepared(backend, model, adapter, needs_float=True)
         return run_in_worker(
-            partial(calls.evaluate, bundle, backend, source, eval_tokens, names, limit), listener, _log("evaluate")
+            partial(calls.evaluate, bundle, backend, source, eval_tokens, names, limit), listener, new_log("evaluate")
         )
 
-    def verify(self, *, listener: Listener = ignore) -> Verification:
-        """Repeat the contract and emulator checks. Raises GateError on a mismatch."""
-        return run_in_worker(partial(calls.verify, self), listener, _log("verify"))
-
-    def _located(self, model: Name | None, adapter: Name | None, needed: bool) -> Self:
-        """This bundle with its float model found and checked, if that is needed or named."""
-        if not needed and model is None and adapter is None:
+    def _prepared(self, backend: Backend, model: Name | None, adapter: Name | None, needs_float: bool) -> Self:
+        """This folder with its float model found and checked, if that is needed or named."""
+        if backend == "emulator":
+            read_manifest(self.path)  # which only a bundle passes
+            sdk.check_compiler()
+        if not needs_float and model is None and adapter is None:
             return self
         record = find_float_model(self.manifest.model, model, adapter)
         return replace(self, manifest=self.manifest.model_copy(update={"model": record}))
 
 
-def _log(label: str) -> Path:
-    sdk.check_host()
-    return new_log(label)
+class Bundle(Quantized, StoredBundle):
+    """A finished bundle."""
+
+    manifest: Manifest
+
+    def verify(self, *, listener: Listener = ignore) -> Verification:
+        """Repeat the contract and emulator checks. Raises GateError on a mismatch."""
+        sdk.check_compiler()
+        return run_in_worker(partial(calls.verify, self), listener, new_log("verify"))
 
 
-def plan_export(model: str | os.PathLike[str], soc: str, **options: Any) -> Plan:
+def plan_export(model: Name, soc: str, **options: Any) -> Plan:
     """Check the options and return what an export would do. No weights are read."""
-    return make_plan(ExportOptions.checked(model=model, soc=soc, **options))
+    return make_plan(_options("export", model, soc, options))
 
 
-def export(model: str | os.PathLike[str], soc: str, *, listener: Listener = ignore, **options: Any) -> Bundle:
-    """Export a model for a chip, and return the finished bundle."""
-    sdk.check_host()
-    return run_plan(plan_export(model, soc, **options), listener)
+def plan_quantize(model: Name, soc: str, **options: Any) -> Plan:
+    return make_plan(_options("quantize", model, soc, options))
+
+
+def plan_compile(model: Name, soc: str, **options: Any) -> CompilePlan:
+    checked = _options("compile", model, soc, options)
+    plan = try_compile_plan(checked, StoredModel.open(checked.model), Checks(stop_at_first=True))
+    assert plan is not None
+    return plan
+
+
+def _options(command: str, model: Name, soc: str, options: dict[str, Any]) -> ExportOptions:
+    return ExportOptions.checked(**options | {"command": command, "model": model, "soc": soc})
+
+
+def export(model: Name, soc: str, *, listener: Listener = ignore, **options: Any) -> Bundle:
+    """Quantize a model and compile it for a chip, and return the finished bundle."""
+    sdk.check_compiler()
+    return cast(Bundle, run_plan(plan_export(model, soc, **options), listener))
+
+
+def quantize_model(model: Name, soc: str, *, listener: Listener = ignore, **options: Any) -> Quantized:
+    """The first half of `export`, with the chip's recipe. It needs neither QNN nor ExecuTorch."""
+    return run_plan(plan_quantize(model, soc, **options), listener)
+
+
+def compile_model(model: Name, soc: str, *, listener: Listener = ignore, **options: Any) -> Bundle:
+    """The second half of `export`, from the folder of a quantized model or of any bundle. It needs no checkpoint."""
+    sdk.check_compiler()
+    return cast(Bundle, run_plan(plan_compile(model, soc, **options), listener))
 
 
 def run_plan(
-    plan: Plan,
+    plan: BundlePlan,
     listener: Listener = ignore,
     started: OnStart = lambda worker: None,
-    before_publishing: Callable[[Path, Manifest], Manifest] = lambda folder, manifest: manifest,
-) -> Bundle:
-    sdk.library_folder()
+    before_publishing: Callable[[Path, AnyManifest], AnyManifest] = lambda folder, manifest: manifest,
+) -> Quantized:
+    """The result is a `Bundle`, unless the plan only quantizes."""
+    if plan.workload.compiles:
+        sdk.check_compiler()
     out = Path(plan.out)
     check_output(out, plan.force)
     check_memory(plan)
     for warning in host_warnings(plan):
         listener(Notice(warning))
     with staging(out, plan.force) as folder:
-        manifest = run_in_worker(partial(calls.export, plan, folder), listener, new_log("export"), started)
+        manifest = run_in_worker(partial(calls.run_plan, plan, folder), listener, new_log(plan.command), started)
         manifest = before_publishing(folder, manifest)
-        remember_float_model(plan, manifest.model.weights_identity)
-    return Bundle(out, manifest)
+        if isinstance(plan, Plan):
+            remember_float_model(plan, manifest.model.weights_identity)
+    return Bundle(out, manifest) if isinstance(manifest, Manifest) else Quantized(out, manifest)

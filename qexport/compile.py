@@ -1,120 +1,117 @@
-"""The export pipeline, as the worker runs it: text, quantize, then lower, verify and measure at once, and bundle."""
+"""The second half of an export: from a quantized model to a bundle. It needs no checkpoint. `export` does both."""
 
 import shutil
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from qexport import upgrade
+from qexport.artifact.model import QuantizedModel
 from qexport.bundle.budget import check_size
 from qexport.bundle.local_paths import clean_tokenizer_configs
-from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, ExportSettings, Manifest, ModelRecord, Quality
+from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, TEMPLATES, ExportSettings, Manifest, QuantizedManifest
 from qexport.bundle.publishing import seal
-from qexport.bundle.verification import Verification
-from qexport.events import Event, Listener, Progress
-from qexport.host.cache import Entry, digest
-from qexport.host.redaction import last_name, without_folders
-from qexport.host.versions import library_versions
-from qexport.pipeline.checkpoint import Checkpoint, fetch_checkpoint
-from qexport.pipeline.compilation import Compiling
-from qexport.pipeline.gpu import resolve_device
-from qexport.pipeline.measurement import judge_quality, measuring
-from qexport.pipeline.mixing import choose_mix, find_sensitivities
-from qexport.pipeline.quantization import finished_quantization, widened_projections
+from qexport.bundle.runner_setup import RunnerSetup
+from qexport.bundle.stored import StoredModel
+from qexport.errors import InputError
+from qexport.events import Advance, Listener
+from qexport.files.paths import copy_files
+from qexport.host.cache import Entry, digest, file_sha256
+from qexport.host.redaction import without_folders
+from qexport.host.tasks import Task
+from qexport.host.versions import compiler_versions, library_versions
+from qexport.models.tokenizer import Tokenizer
+from qexport.pipeline.compilation import Compiler, Program
+from qexport.pipeline.first_half import FirstHalf
 from qexport.pipeline.stages import Stages
-from qexport.pipeline.text import calibration_text, check_evaluation_text
-from qexport.pipeline.tokenizer import ship_tokenizer, with_logits_scale
+from qexport.pipeline.tokenizer import write_tokenizer
 from qexport.plan.memory import WORKER_BYTES
-from qexport.plan.plan import Plan
+from qexport.plan.plan import BundlePlan, CompilePlan, Plan
 from qexport.plan.speed import simulated_speed
-from qexport.quantize.text import Corpus
-from qexport.runtime.verify import verification_of
+from qexport.runtime.verify import probe_tokens
 
 
 def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
     """Write a plan's bundle into `folder`."""
-    stages, asked = Stages(listener, plan.estimates.host_memory_bytes - WORKER_BYTES), plan
-    plan = _on_its_device(plan, listener)
-    checkpoint = fetch_checkpoint(stages, plan)
-    check_evaluation_text(plan, checkpoint)
-    # Before the long stages, since the runner may refuse it. In the cache, where pruning finds what a kill leaves.
-    tokenizer = Entry("tokenizer", digest(str(folder)))
-    runner_setup = ship_tokenizer(stages, plan, checkpoint, tokenizer.create())
-    clean_tokenizer_configs(tokenizer.folder)
-    corpus = calibration_text(stages, plan, checkpoint)
-    mix = None
-    if plan.chooses_mix:
-        plan, mix = choose_mix(stages, plan, checkpoint, corpus, tokenizer.folder, runner_setup.stop_tokens)
-    quantized, tuning = finished_quantization(stages, plan, checkpoint, corpus)
-    stages.listener = partial(_send_as_quantized, listener)
-    stages.warnings += widened_projections(plan, quantized)
-    compiling = Compiling(stages, plan, quantized, runner_setup.stop_tokens)
-    verification, quality = _compile_and_check(stages, plan, checkpoint, corpus, compiling)
-    compilation = compiling.file.result()
-
-    folder.mkdir(parents=True)
-    for path in list(tokenizer.folder.iterdir()):
-        shutil.move(path, folder)
-    tokenizer.remove()
-    shutil.copyfile(compiling.program, folder / PROGRAM)
-    shutil.copyfile(quantized.folder / QUANTIZED, folder / QUANTIZED)
-    if mix:
-        (folder / RECIPE).write_text(plan.recipe_details.as_file(), encoding="utf-8")
-    manifest = Manifest(
-        versions=library_versions(),
-        model=ModelRecord(
-            location=last_name(plan.model),
-            revision=plan.revision,
-            adapter=plan.adapter and plan.adapter.model_copy(update={"location": last_name(plan.adapter.location)}),
-            weights_identity=checkpoint.identity,
-            architecture=plan.architecture,
-        ),
-        settings=ExportSettings.model_validate(dict(plan)),
-        recipe=plan.recipe_details,
-        mix=mix,
-        calibration=corpus.calibration,
-        tuning=tuning,
-        device=plan.device,
-        runner=with_logits_scale(runner_setup, quantized.folder / QUANTIZED),
-        compilation=compilation,
-        verification=verification,
-        quality=quality,
-        speed=simulated_speed(plan, compilation.simulated) or plan.speed,
-        notes=[*map(without_folders, plan.notes)],
-        warnings=[*map(without_folders, plan.warnings + stages.warnings)],
-        seconds=stages.seconds,
-        fingerprint=asked.fingerprint(checkpoint.identity),
-    )
-    manifest = seal(folder, manifest)
-    if plan.max_size is not None:
-        check_size(manifest, plan.max_size)
-    return manifest
+    first = FirstHalf(plan, folder, listener)
+    second = SecondHalf(first.stages, plan, first.tokenizer, first.stop_tokens, first.scratch)
+    first.quantize(second.tokenizer_bytes, second.file_bytes)
+    return second.bundle(first.plan, first.weights, first.manifest, folder, beside=first.reports)
 
 
-def _compile_and_check(
-    stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus, compiling: Compiling
-) -> tuple[Verification | None, Quality | None]:
-    checks = compiling.checks(checkpoint) if plan.verify else []
-    reports = [measuring(stages, plan, checkpoint, compiling.quantized, corpus)] if plan.verify else []
-    stages.finish([compiling.file, *checks, *reports])
-    compiling.clean_up()
-    if not plan.verify:
-        return None, None
-    verification = verification_of([check.result() for check in checks], plan)
-    return verification, judge_quality(stages, plan, compiling.quantized, reports[0].result())
+def compile_model(plan: CompilePlan, folder: Path, listener: Listener) -> Manifest:
+    """Write the bundle of a stored quantized model, or of another bundle, into `folder`."""
+    stages, stored = Stages(listener, plan.estimates.host_memory_bytes - WORKER_BYTES), StoredModel.open(plan.model)
+    if stored.identity != plan.model_identity:
+        raise InputError(f"{plan.model} was replaced after the plan was made. Run the command again.")
+    scratch, source = Entry("tokenizer", digest(str(folder))), stored.manifest.quantized()
+    second = SecondHalf(stages, plan, stored.path, source.stop_tokens, scratch)
+    weights = stored.path / QUANTIZED
+    if not upgrade.is_newest(weights):
+        older, weights = weights, scratch.folder / QUANTIZED
+        stages.run("Upgrade the quantized model", lambda advance: upgrade.write_newest(older, weights))
+    source = source.model_copy(update={"fingerprint": plan.fingerprint(), "seconds": stages.seconds})
+    return second.bundle(plan, weights, lambda: source, folder)
 
 
-def _send_as_quantized(listener: Listener, event: Event) -> None:
-    listener(replace(event, quantized=True) if isinstance(event, Progress) else event)
+class SecondHalf:
+    def __init__(self, stages: Stages, plan: BundlePlan, tokenizer: Path, stops: list[int], scratch: Entry) -> None:
+        """Write the device's tokenizer. That comes before the long stages, since the runner may refuse it."""
+        self.stages, self._scratch, self._shipped = stages, scratch, scratch.create() / "shipped"
 
+        def ship(advance: Advance) -> tuple[RunnerSetup, list[str], list[int]]:
+            own = Tokenizer(tokenizer, more_stops=stops)
+            own.check_fits(plan.architecture.vocabulary)
+            return *write_tokenizer(plan, own, self._shipped), probe_tokens(own, plan.context)
 
-def quantize(plan: Plan, listener: Listener) -> list[Entry]:
-    """Run only the stages that do not depend on the chip or the mode, and return their cache entries."""
-    stages, plan = Stages(listener), _on_its_device(plan, listener)
-    checkpoint = fetch_checkpoint(stages, plan)
-    shared_work = find_sensitivities if plan.chooses_mix else finished_quantization
-    shared_work(stages, plan, checkpoint, calibration_text(stages, plan, checkpoint))
-    return stages.entries
+        self._setup, self._warnings, self._tokens = stages.run("Check the tokenizer", ship)
+        clean_tokenizer_configs(self._shipped)
+        self.tokenizer_bytes = sum(path.stat().st_size for path in self._shipped.rglob("*") if path.is_file())
 
+    def file_bytes(self, plan: BundlePlan, weights: Path) -> int:
+        compiler, program = self._program(plan, weights)
+        compiler.compile(program)
+        return program.file.stat().st_size
 
-def _on_its_device(plan: Plan, listener: Listener) -> Plan:
-    return plan.model_copy(update={"device": resolve_device(plan.device, listener)})
+    def bundle(
+        self,
+        plan: BundlePlan,
+        weights: Path,
+        described: Callable[[], QuantizedManifest],
+        folder: Path,
+        beside: Sequence[Task] = (),
+    ) -> Manifest:
+        """The model is `described` once the tasks `beside` the compiler's are done."""
+        compiler, program = self._program(plan, weights)
+        verification = compiler.verify(program, self._tokens, beside) if plan.verify else None
+        compilation = program.linking[0].result() if verification else compiler.compile(program, beside)
+        source = described()
+        copy_files(self._shipped, folder)
+        shutil.copyfile(program.file, folder / PROGRAM)
+        shutil.copyfile(weights, folder / QUANTIZED)
+        templates = program.templates(plan.file_methods)
+        (folder / TEMPLATES).write_text(templates.model_dump_json(exclude_defaults=True), encoding="utf-8")
+        if source.mix:
+            (folder / RECIPE).write_text(plan.recipe_details.as_file(), encoding="utf-8")
+        self._scratch.remove()
+        own = {
+            "kind": "bundle",
+            "versions": source.versions | {"qexport": library_versions()["qexport"]} | compiler_versions(),
+            "settings": ExportSettings.model_validate(dict(plan)),
+            "recipe": plan.recipe_details,
+            "runner": self._setup.model_copy(update={"logits_scale": compiler.model.logits.scale}),
+            "compilation": compilation,
+            "verification": verification,
+            "speed": simulated_speed(plan, compilation.simulated) or plan.speed,
+            "notes": [*dict.fromkeys(map(without_folders, source.notes + plan.notes))],
+            "warnings": [*map(without_folders, plan.warnings + self._warnings + source.warnings)],
+            "about_the_model": source.notes + source.warnings,
+        }
+        manifest = seal(folder, Manifest.model_validate(dict(source) | own))
+        if plan.max_size is not None:
+            check_size(manifest, plan.max_size)
+        return manifest
+
+    def _program(self, plan: BundlePlan, weights: Path) -> tuple[Compiler, Program]:
+        model, stops = QuantizedModel(weights), self._setup.stop_tokens
+        compiler = Compiler(self.stages, model, plan.only_target(), stops, plan.architecture, plan.recipe_details)
+        return compiler, compiler.program(file_sha256(weights))

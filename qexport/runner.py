@@ -17,8 +17,6 @@ OLDEST_BY_MODEL_VERSION = {"gemma4": "1.5"}  # older ones abort on the name
 OLDEST_GENERIC_RUNNER = "1.2"  # the first llama_main that reads a prompt from a file
 # Releases up to this one are built against this QNN, which refuses a file from a newer compiler.
 LAST_RELEASE_ON_OLD_QNN, OLD_QNN = (1, 5), "2.37"
-# Counts the changes to which ops a model is lowered to. A file's twin must be lowered as the file was.
-GRAPH_REVISION = 2
 
 
 def version_tuple(text: str, what: str = "version") -> tuple[int, int]:
@@ -94,7 +92,6 @@ class Target(Record):
     mask_rank: int
     layout: RunnerLayout = "qnn"
     lookahead: Lookahead | None = None
-    graph_revision: int = 1  # that of bundles which do not say
 
     @property
     def file_methods(self) -> list[Method]:

@@ -8,10 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# QNN stores a block's scale as an integer from 1 to this, times the scale of its channel (LPBQ).
+# QNN states a block's scale as an integer from 1 to this, times the scale of its channel (LPBQ).
 BLOCK_STEPS = 16
 # The HTP drops this many low bits of a product's sum, before it scales that to the output's encoding.
 DROPPED_BITS = 8
+# Of a 16-bit activation, which may be all zeros. Below 2 ** -28, the HTP's GELU is wrong. An 8-bit one spans as much,
+# since the conversion to it is wrong unless its steps are the wider. With these, the multiplier of a matmul of two
+# activations stays within the limits of `quantize/multipliers.py`.
+SMALLEST_SCALE = 2.0**-27
 ROWS_AT_ONCE = 1024
 
 
@@ -26,7 +30,7 @@ class Encoding(NamedTuple):
     def spanning(cls, low: float, high: float) -> Self:
         """The 16-bit encoding of a range, widened to hold an exact zero."""
         low, high = min(low, 0.0), max(high, 0.0)
-        scale = _as_stored((high - low) / 65535)
+        scale = _as_stored((high - low) / 65535, 16)
         return cls(scale, round(-low / scale))
 
     @classmethod
@@ -39,7 +43,7 @@ class Encoding(NamedTuple):
     @classmethod
     def symmetric(cls, peak: float, bits: int) -> Self:
         middle = 2 ** (bits - 1)
-        return cls(_as_stored(peak / (middle - 1)), middle, bits)
+        return cls(_as_stored(peak / (middle - 1), bits), middle, bits)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -73,9 +77,9 @@ class Encoding(NamedTuple):
         return -self.zero_point, 2**self.bits - 1 - self.zero_point
 
 
-def _as_stored(scale: float) -> float:
-    """QNN keeps scales as float32, and a tensor of zeros still needs a positive one."""
-    return float(np.float32(max(scale, 1e-9)))
+def _as_stored(scale: float, bits: int) -> float:
+    """QNN keeps scales as float32."""
+    return float(np.float32(max(scale, SMALLEST_SCALE * 2 ** (16 - bits))))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A layer's ATen ops as data, for any number of tokens and cache slots.
+"""A section's ATen ops as data, for any number of tokens and cache slots.
 
 A quantized model stores them beside the encodings that were measured on them. It is simulated and lowered from
 there, so a later transformers, whose layer may have other ops, changes nothing about it.
@@ -10,15 +10,20 @@ from typing import Annotated, Any, Self
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from qexport.artifact.simplify import simplify
 from qexport.errors import InputError
 from qexport.files.schema import Record
+from qexport.host.cache import digest
+from qexport.models.wiring import Wiring
 
 # fx turns a graph into Python source, so what a file may put there is limited to plain names.
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 Attribute = Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]
+EXAMPLE_SHAPE = 5, 7  # tokens of a call, and in the cache
+FEW_TOKENS = 2  # of the vocabulary, for a trace
+BY_TOKEN = ("table", "lm_head.weight", "lm_head.bias")  # tensors with a row for each token; no op mentions their number
 ARITHMETIC = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "getitem")}
 
 
@@ -36,10 +41,13 @@ class StoredGraph(Record):
     outputs: list[int]
 
     @classmethod
-    def record(cls, section: nn.Module, examples: tuple[Tensor, ...], varying: list[tuple[int, ...]]) -> Self:
-        """`varying` has the axes of each input that count tokens or slots."""
-        shapes = torch.export.ShapesCollection()
-        for example, axes in zip(examples, varying, strict=True):
+    def record(cls, section: nn.Module, wiring: Wiring, name: str) -> Self:
+        """An embedding or the head may have just a few of its rows."""
+        examples, shapes = wiring.example_inputs(name, *EXAMPLE_SHAPE), torch.export.ShapesCollection()
+        # Two sets of examples differ in just the axes that count tokens.
+        longer = wiring.example_inputs(name, *(size + 1 for size in EXAMPLE_SHAPE))
+        for example, other in zip(examples, longer, strict=True):
+            axes = [axis for axis in range(example.dim()) if example.shape[axis] != other.shape[axis]]
             shapes[example] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
         traced = torch.export.export(section, examples, dynamic_shapes=shapes, strict=False).module(check_guards=False)
         nodes = simplify(traced).graph.nodes
@@ -60,7 +68,15 @@ class StoredGraph(Record):
                 for node in calls
             ],
             outputs=[numbers[node] for node in results],
-        )
+        ).with_vocabulary(wiring.vocabulary)
+
+    @property
+    def key(self) -> str:
+        return digest(self.model_dump())
+
+    def with_vocabulary(self, rows: int) -> Self:
+        resized = {name: [rows, *shape[1:]] for name, shape in self.tensors.items() if name in BY_TOKEN}
+        return self.model_copy(update={"tensors": self.tensors | resized})
 
     def module(self) -> fx.GraphModule:
         """The ops, with zeros for their weights and constants."""

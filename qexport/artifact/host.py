@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from qexport.artifact.encodings import Encoding
-from qexport.artifact.prepared import CACHE, PreparedSection, require_same_encodings, trace
+from qexport.artifact.prepared import CACHE, PreparedSection, require_same_encodings
 
 # A constant; or for a weight, the function that multiplies by it or looks its rows up.
 Operand = Tensor | Callable[[Tensor], Tensor]
@@ -28,8 +28,10 @@ def snapped(name: str, values: Tensor, encoding: Encoding) -> Tensor:
 class HostSection(PreparedSection):
     """It hands each newly encoded tensor to a callback. It keeps no state, so threads can share it."""
 
-    def __init__(self, section: nn.Module, inputs: tuple[Tensor, ...], kv_bits: int) -> None:
-        super().__init__(_with_shapes(section, inputs), kv_bits)
+    def __init__(self, section: fx.GraphModule, inputs: tuple[Tensor, ...], kv_bits: int) -> None:
+        # Tracing a stored graph again, to learn its shapes, would fix its number of tokens.
+        FakeTensorProp(section, FakeTensorMode(allow_non_fake_inputs=True)).propagate(*inputs)
+        super().__init__(section, kv_bits)
         graph, self._own = self.graph.graph, self.encoding_names
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             visit = graph.placeholder("visit")
@@ -85,14 +87,6 @@ class HostSection(PreparedSection):
             return rounding(name, values, encodings[name]) if name in own else given.get(name, values)
 
         return self.run(inputs, operands, visit)
-
-
-def _with_shapes(section: nn.Module, inputs: tuple[Tensor, ...]) -> fx.GraphModule:
-    """Tracing a layer's stored graph again would fix its number of tokens. No other section's ops mention that."""
-    if not isinstance(section, fx.GraphModule):
-        return trace(section, inputs)
-    FakeTensorProp(section, FakeTensorMode(allow_non_fake_inputs=True)).propagate(*inputs)
-    return section
 
 
 def _pointwise(image: Tensor, multiply: Callable[[Tensor], Tensor]) -> Tensor:

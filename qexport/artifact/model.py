@@ -1,57 +1,65 @@
-"""`quantized.safetensors`: a model's integers and encodings, from which it is simulated and lowered."""
+"""`quantized.safetensors`: each section's ops, integers and encodings. It is simulated and lowered from these."""
 
+import copy
 import json
-from collections.abc import Hashable
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor
-from transformers import AutoConfig
+from torch import Tensor, fx
 
 from qexport.artifact.encodings import Encoding, QuantizedWeight
-from qexport.artifact.graph import StoredGraph
+from qexport.artifact.graph import EXAMPLE_SHAPE, FEW_TOKENS, StoredGraph
 from qexport.artifact.host import HostSection
 from qexport.artifact.prepared import OUTPUT
-from qexport.artifact.recovery import recover_graph
 from qexport.errors import InputError
 from qexport.files.schema import Record, problems
-from qexport.host.cache import digest
-from qexport.models.layers import Layer
-from qexport.models.sections import Decoder, layer_index
-from qexport.models.sink import Sink
-from qexport.models.wiring import Wiring
+from qexport.models.wiring import Section, Wiring
 
-FORMAT_VERSION = 1
-EXAMPLE_SHAPE = 5, 7  # tokens and slots
-FEW_TOKENS = 2  # of the vocabulary, for a trace
-R3_WEIGHT = "self_attn.rotate_queries"
+FORMAT_VERSION = 2
+R3_WEIGHT, TABLE = "self_attn.rotate_queries", "table"
 
 
-class SectionHeader(Record):
-    bits: dict[str, int]  # of each weight
+class Matrix(Record):
+    """The shape and format of a projection or a table."""
+
+    rows: int
+    columns: int
+    bits: int
+    block: int | None = None
+
+
+class SectionHeader(Section):
+    graph: str  # a key of the file's graphs
+    projections: dict[str, Matrix]
     constants: list[str]
     encodings: dict[str, Encoding]
     mask_depth: float = 0.0  # what a mask must subtract to hide any of this section's scores
     loss: float = 0.0  # relative error of the section's output on calibration text
-    graph: str | None = None  # of a layer: a key of the file's graphs
+
+    @property
+    def bits(self) -> dict[str, int]:
+        return {name: matrix.bits for name, matrix in self.projections.items()}
 
 
 class Header(Record):
     # A config may hold an infinity, which must come back as a number.
-    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True, ser_json_inf_nan="constants")
+    model_config = ConfigDict(ser_json_inf_nan="constants")
 
     format_version: int = FORMAT_VERSION
-    config: dict[str, Any]
+    config: dict[str, Any]  # transformers', as a record: no model is built from it
     context: int
+    window: int | None
     kv_bits: int
-    sections: dict[str, SectionHeader] = Field(alias="stages")
-    graphs: dict[str, StoredGraph] = {}  # empty in files of qexport 0.1
-    sink: Sink | None = None
+    sections: dict[str, SectionHeader]
+    graphs: dict[str, StoredGraph]
+    first_token_scale: dict[str, float] | None = None  # likewise a record: the graphs apply it
 
 
 @dataclass
@@ -80,17 +88,25 @@ class QuantizedSection:
                 tensors[f"{name}/{key}/block_steps"] = weight.block_steps
         return {key: tensor.cpu() for key, tensor in tensors.items()}
 
-    def save(self, name: str, path: Path) -> None:
+    def save(self, name: str, described: Section, path: Path) -> None:
+        assert self.graph
         header = SectionHeader(
-            bits={key: weight.bits for key, weight in self.weights.items()},
+            **dict(described),
+            graph=self.graph.key,
+            projections={key: _matrix(weight) for key, weight in self.weights.items()},
             constants=list(self.constants),
             encodings=self.encodings,
             mask_depth=self.mask_depth,
             loss=self.loss,
-            graph=digest(self.graph.model_dump()) if self.graph else None,
         )
-        metadata = {"section": header.model_dump_json(), "graph": self.graph.model_dump_json() if self.graph else ""}
+        metadata = {"section": header.model_dump_json(), "graph": self.graph.model_dump_json()}
         save_file(self.tensors(name), path, metadata)
+
+
+def _matrix(weight: QuantizedWeight) -> Matrix:
+    rows, columns = weight.codes.shape
+    block = None if weight.block_steps is None else columns // weight.block_steps.shape[1]
+    return Matrix(rows=rows, columns=columns, bits=weight.bits, block=block)
 
 
 def _pack(codes: Tensor) -> Tensor:
@@ -107,128 +123,109 @@ def _unpack(packed: Tensor) -> Tensor:
     return torch.cat([(packed << 4) >> 4, packed >> 4], dim=1)
 
 
-def read_header(path: Path) -> Header:
+@contextmanager
+def stored_header(path: Path) -> Iterator[dict[str, Any]]:
+    """The header as JSON, in whichever format. What is wrong with it, in the block too, becomes a message."""
     try:
-        content = json.loads(safe_open(path, "pt").metadata()["qexport"])
-        if (version := content["format_version"]) > FORMAT_VERSION:
+        yield json.loads(safe_open(path, "np").metadata()["qexport"])
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {next(problems(error))[1]} Export the model again.") from error
+    except (SafetensorError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is not a quantized model of qexport ({error!r}). Export the model again.") from error
+
+
+def read_header(path: Path) -> Header:
+    """Of the newest format. `qexport.upgrade` opens the others."""
+    with stored_header(path) as content:
+        if (version := content["format_version"]) != FORMAT_VERSION:
             raise InputError(
                 f"{path} has format {version}; this qexport reads up to {FORMAT_VERSION}. Upgrade qexport."
             )
         return Header.model_validate(content)
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged: {next(problems(error))[1]} Export the bundle again.") from error
-    except (SafetensorError, ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{path} is not a quantized model of qexport ({error!r}). Export the bundle again.") from error
 
 
-def join_sections(files: dict[str, Path], decoder: Decoder, kv_bits: int, path: Path) -> None:
-    config = decoder.config.to_dict()
-    for key in ("_name_or_path", "auto_map"):  # neither says anything about the model itself
-        config.pop(key, None)
-    headers, graphs = {}, {}
-    for name, file in files.items():
-        metadata = safe_open(file, "pt").metadata()
-        headers[name] = SectionHeader.model_validate_json(metadata["section"])
-        if graph := headers[name].graph:
-            graphs[graph] = StoredGraph.model_validate_json(metadata["graph"])
-    header = Header(
-        config=config, context=decoder.context, kv_bits=kv_bits, sections=headers, graphs=graphs, sink=decoder.sink
-    )
-    tensors = {key: value for file in files.values() for key, value in load_file(file).items()}
+def write_model(header: Header, tensors: dict[str, Tensor], path: Path) -> None:
     save_file(tensors, path, {"qexport": header.model_dump_json()})
 
 
-def record_layer(wiring: Wiring, name: str, layer: Layer) -> StoredGraph:
-    examples = wiring.example_inputs(name, *EXAMPLE_SHAPE)
-    # Two sets of examples differ in just the axes that count tokens or slots.
-    longer = wiring.example_inputs(name, *(size + 1 for size in EXAMPLE_SHAPE))
-    varying = [
-        tuple(axis for axis in range(short.dim()) if short.shape[axis] != long.shape[axis])
-        for short, long in zip(examples, longer, strict=True)
-    ]
-    return StoredGraph.record(layer, examples, varying)
+def saved_section(file: Path) -> SectionHeader:
+    return SectionHeader.model_validate_json(safe_open(file, "pt").metadata()["section"])
+
+
+def join_sections(files: dict[str, Path], path: Path, **fields: Any) -> None:
+    """`files` are those of `QuantizedSection.save`, and `fields` the rest of the header."""
+    sections, graphs = {}, {}
+    for name, file in files.items():
+        sections[name] = saved_section(file)
+        graphs[sections[name].graph] = StoredGraph.model_validate_json(safe_open(file, "pt").metadata()["graph"])
+    tensors = {key: value for file in files.values() for key, value in load_file(file).items()}
+    write_model(Header(sections=sections, graphs=graphs, **fields), tensors, path)
 
 
 class QuantizedModel:
-    """Reads the file a section at a time."""
+    """Reads the file a section at a time. Opening it computes nothing, so the worker may do that before it forks."""
 
-    def __init__(self, path: Path, header: Header | None = None, depth: int | None = None) -> None:
-        self.path = path
-        self.header = header or read_header(path)
-        self.kv_bits = self.header.kv_bits
-        config = AutoConfig.for_model(**self.header.config)
-        self.decoder = Decoder.without_weights(config, self.header.context, depth, self.header.sink)
-        self.wiring = Wiring(self.decoder)
+    def __init__(self, path: Path, header: Header | None = None) -> None:
+        self.path, self.header = path, header or read_header(path)
+        self.kv_bits, sections = self.header.kv_bits, self.header.sections
+        self.wiring = self._whole = Wiring(sections, self.header.context, self.header.window)
         # The runner writes 65535 for a visible column and 0 for a hidden one.
-        self.mask = Encoding.spanning(-max(section.mask_depth for section in self.header.sections.values()), 0.0)
-        self._recovered: dict[str, StoredGraph] = {}
-        self._host_sections: dict[str, HostSection] = {}
+        self.mask = Encoding.spanning(-max(section.mask_depth for section in sections.values()), 0.0)
         self.logits = self.encoding("head", OUTPUT)
-        self.weights = sum(weight.numel() for weight in self.decoder.model.parameters())
+        self._host_sections: dict[str, HostSection] = {}
 
-    def first_layers(self, count: int) -> "QuantizedModel":
-        """The model with its head straight after its first layers."""
-        return QuantizedModel(self.path, self.header, count)
+    @property
+    def matrices(self) -> list[Matrix]:
+        """The checkpoint's projections that a token is multiplied by."""
+        named = (item for section in self.header.sections.values() for item in section.projections.items())
+        return [matrix for name, matrix in named if name != TABLE and ".rotate_" not in name]
+
+    @property
+    def weights(self) -> int:
+        return sum(matrix.rows * matrix.columns for matrix in self.matrices)
+
+    def excerpt(self, layers: Collection[str]) -> Self:
+        return self._wired(self.wiring.excerpt(layers))
+
+    def whole(self) -> Self:
+        """The model that this is an excerpt of."""
+        return self._wired(self._whole)
+
+    def _wired(self, wiring: Wiring) -> Self:
+        other = copy.copy(self)
+        other.wiring = wiring
+        return other
 
     def encoding(self, section: str, name: str) -> Encoding:
         return self.header.sections[section].encodings[name]
 
     def input_encodings(self, name: str) -> dict[str, Encoding]:
         """That of the hidden state which a layer or the head reads, under its argument's name."""
-        producer = self.wiring.producers.get(self.wiring.sections[name].inputs[0])
+        producer = self._whole.producers.get(self.header.sections[name].inputs[0])
         return {"hidden": self.encoding(producer, OUTPUT)} if producer else {}
 
     def section(self, name: str) -> QuantizedSection:
         header = self.header.sections[name]
         with safe_open(self.path, "pt") as file:
-            stored = set(file.keys())
             weights = {}
-            for key, bits in header.bits.items():
-                codes, scales, steps = (
-                    file.get_tensor(path) if (path := f"{name}/{key}/{part}") in stored else None
-                    for part in ("codes", "scales", "block_steps")
+            for key, matrix in header.projections.items():
+                codes, scales = (file.get_tensor(f"{name}/{key}/{part}") for part in ("codes", "scales"))
+                steps = file.get_tensor(f"{name}/{key}/block_steps") if matrix.block else None
+                weights[key] = QuantizedWeight(
+                    _unpack(codes) if matrix.bits == 4 else codes, scales, matrix.bits, steps
                 )
-                assert codes is not None and scales is not None
-                weights[key] = QuantizedWeight(_unpack(codes) if bits == 4 else codes, scales, bits, steps)
             constants = {key: file.get_tensor(f"{name}/{key}") for key in header.constants}
         return QuantizedSection(weights, constants, header.encodings)
 
-    def kind(self, name: str) -> str:
-        """The name of the first section that runs the same ops as this one."""
-        return next(other for other in self.decoder.section_names if self._ops(other) == self._ops(name))
-
-    def blank_section(self, name: str, vocabulary: int | None = None) -> torch.nn.Module:
-        """The section's module without its values, for tracing. A smaller `vocabulary` gives the same ops."""
-        if layer_index(name) is None:  # qexport's own code
-            return self.decoder.section(name, slice(vocabulary))
-        key = self.header.sections[name].graph
-        return (self.header.graphs[key] if key else self._recover_graph(name)).module()
+    def blank_section(self, name: str, vocabulary: int | None = None) -> fx.GraphModule:
+        """The section's ops without its values, for tracing. A smaller `vocabulary` gives the same ops."""
+        graph = self.header.graphs[self.header.sections[name].graph]
+        return graph.with_vocabulary(vocabulary or self.wiring.vocabulary).module()
 
     def host_section(self, name: str) -> HostSection:
-        """One for all sections of a kind."""
-        kind = self.kind(name)
-        if kind not in self._host_sections:
-            examples = self.wiring.example_inputs(kind, *EXAMPLE_SHAPE)
-            self._host_sections[kind] = HostSection(self.blank_section(kind, FEW_TOKENS), examples, self.kv_bits)
-        return self._host_sections[kind]
-
-    def _recover_graph(self, name: str) -> StoredGraph:
-        if name not in self._recovered:
-            layer, stored = self.decoder.section(name), self.section(name)
-            layer.use_r3(R3_WEIGHT in stored.weights)
-            traced, examples = (
-                record_layer(self.wiring, name, layer),
-                self.wiring.example_inputs(name, *EXAMPLE_SHAPE),
-            )
-            graph = recover_graph(traced, examples, stored.encodings, stored.constants)
-            if graph is None:
-                raise InputError(
-                    f"The encodings of {name} in {self.path} were measured on other ops than the installed "
-                    "transformers has. Install the version that the bundle's manifest names, or export again."
-                )
-            self._recovered[name] = graph
-        return self._recovered[name]
-
-    def _ops(self, name: str) -> Hashable:
-        header = self.header.sections[name]
-        return header.graph or (self.decoder.kinds[name], R3_WEIGHT in header.bits)
+        """One for all sections with the same ops."""
+        key = self.header.sections[name].graph
+        if key not in self._host_sections:
+            examples = self._whole.example_inputs(name, *EXAMPLE_SHAPE)
+            self._host_sections[key] = HostSection(self.blank_section(name, FEW_TOKENS), examples, self.kv_bits)
+        return self._host_sections[key]

@@ -22,8 +22,7 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 from qexport.artifact.encodings import Encoding
 from qexport.artifact.simplify import lift_numbers, simplify
 from qexport.errors import GateError
-from qexport.models.sections import stored_name
-from qexport.models.wiring import HISTORY, KEYS, VALUES
+from qexport.models.wiring import HISTORY, KEYS, VALUES, stored_name
 
 # Ops that only move values: their output shares the encoding of their inputs.
 MOVES = {
@@ -41,6 +40,7 @@ class Origin:
 
     op: str  # an ATen op's name, or "input", "constant", "cache" or "masked"
     scores: str | None = None  # for "masked": the encoding of the attention scores before the mask
+    feeds_gelu: bool = False
 
 
 class Product(NamedTuple):
@@ -109,8 +109,8 @@ class _Annotator(Quantizer):
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         results: Any = model.graph.output_node().args[0]
-        stores = [node.name for node in model.graph.find_nodes(op="placeholder") if node.name in CACHE]
-        new_cache = dict(zip(results[1:], stores, strict=False))  # a layer that shares a cache adds nothing to it
+        states = [node.name for node in model.graph.find_nodes(op="placeholder") if node.name in CACHE]
+        new_cache = dict(zip(results[1:], states, strict=False))  # a layer that shares a cache adds nothing to it
         nodes = [node for node in model.graph.nodes if node.op != "output" and _is_float(node)]
         self.weights = {_stored_name(node): str(node.target) for node in nodes if _is_weight(node)}
         nodes = [node for node in nodes if not _is_weight(node)]
@@ -119,7 +119,8 @@ class _Annotator(Quantizer):
 
         for node in nodes:
             name = names[node]
-            self.origins.setdefault(name, self._origin(node, names))
+            if name not in self.origins:
+                self.origins[name] = self._origin(node, names)
             if node.op == "get_attr":
                 self.constants[own_names[node]] = str(node.target)
                 self.constant_encodings[own_names[node]] = name
@@ -171,7 +172,8 @@ class _Annotator(Quantizer):
             return Origin("cache")
         if _op(node) == "add" and any(_op(user) == "softmax" for user in node.users):
             return Origin("masked", scores=names[node.all_input_nodes[0]])
-        return Origin(_op(node))
+        readers = (user for other, name in names.items() if name == names[node] for user in other.users)
+        return Origin(_op(node), feeds_gelu=any(_op(reader) == "gelu" for reader in readers))
 
     def _spec(self, name: str) -> QuantizationSpec:
         bits = self.kv_bits if name in (KEYS, VALUES) else 16

@@ -15,7 +15,7 @@ from qexport.batch.jobs import Job
 from qexport.batch.reruns import ready_to_publish
 from qexport.batch.summary import BatchListener, Finished, JobResult, Send
 from qexport.bundle.float_model import remember_float_model
-from qexport.bundle.manifest import Manifest
+from qexport.bundle.manifest import AnyManifest
 from qexport.bundle.publishing import staging
 from qexport.errors import InputError, QexportError
 from qexport.events import Event
@@ -67,9 +67,9 @@ def _drive(jobs: list[Job], address: str, incoming: Path, send: Send) -> None:
     drive(jobs, address, incoming, send)
 
 
-def _publish(job: Job, outcome: Manifest | QexportError, arrived: Path) -> Manifest | QexportError:
+def _publish(job: Job, outcome: AnyManifest | QexportError, arrived: Path) -> AnyManifest | QexportError:
     try:
-        if isinstance(outcome, Manifest):
+        if isinstance(outcome, AnyManifest):
             with staging(Path(job.checked_plan.out), force=True) as folder:
                 shutil.move(arrived, folder)  # the bundle's folder may be on another disk
                 outcome = ready_to_publish(job, folder, outcome)

@@ -2,20 +2,17 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 
 from qexport.batch.checking import Checker
 from qexport.batch.file import BatchFile
 from qexport.batch.names import folder_names
 from qexport.errors import QexportError
-from qexport.events import ignore
 from qexport.files.paths import output_path, user_path
 from qexport.files.schema import Record
 from qexport.host.cache import digest
-from qexport.host.isolation import new_log, run_in_worker
 from qexport.plan.options import ExportOptions
 from qexport.plan.plan import Plan
-from qexport.worker import calls
+from qexport.worker.dry_run import dry_run_warnings
 
 
 class Job(Record):
@@ -78,9 +75,7 @@ def plan_batch(
 def with_data_warnings(batch: BatchPlan) -> BatchPlan:
     """For a dry run: with what the jobs would find once they tokenize the user's data."""
     plans = {job.name: job.plan for job in batch.jobs if job.plan and job.plan.has_users_data}
-    if plans:
-        found = run_in_worker(partial(calls.check_data, list(plans.values())), ignore, new_log("dry-run"))
-        for (name, plan), warnings in zip(plans.items(), found, strict=True):
-            plans[name] = plan.model_copy(update={"warnings": plan.warnings + warnings})
+    for (name, plan), warnings in zip(plans.items(), dry_run_warnings([*plans.values()]), strict=True):
+        plans[name] = plan.model_copy(update={"warnings": plan.warnings + warnings})
     jobs = [job.model_copy(update={"plan": plans.get(job.name, job.plan)}) for job in batch.jobs]
     return batch.model_copy(update={"jobs": jobs})

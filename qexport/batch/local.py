@@ -11,7 +11,7 @@ from qexport.api import run_plan
 from qexport.batch.jobs import Job
 from qexport.batch.reruns import ready_to_publish
 from qexport.batch.summary import BatchListener, JobResult
-from qexport.bundle.manifest import Manifest
+from qexport.bundle.manifest import AnyManifest
 from qexport.errors import QexportError
 from qexport.events import Event, Progress
 from qexport.host.memory import free_memory
@@ -80,7 +80,7 @@ class _JobThread(threading.Thread):
     def _keep_worker(self, worker: subprocess.Popen[bytes]) -> None:
         self._worker = worker
 
-    def _export(self) -> Manifest | QexportError:
+    def _export(self) -> AnyManifest | QexportError:
         try:
             ready = partial(ready_to_publish, self.job)
             return run_plan(self.job.checked_plan, self._send, self._keep_worker, ready).manifest

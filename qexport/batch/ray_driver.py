@@ -15,7 +15,7 @@ from qexport.batch.jobs import Job
 from qexport.batch.parcels import Parcel, local_inputs, unpack
 from qexport.batch.summary import Finished, Send
 from qexport.bundle.describe import size
-from qexport.bundle.manifest import Manifest
+from qexport.bundle.manifest import AnyManifest
 from qexport.errors import InputError, QexportError
 from qexport.events import Event, Notice, Progress
 from qexport.host.isolation import new_log
@@ -91,7 +91,7 @@ class _Driver:
                 fingerprint = job.checked_plan.fingerprint(manifest.model.weights_identity)
                 self._finish([job], manifest.model_copy(update={"fingerprint": fingerprint}))
 
-    def _finish(self, jobs: list[Job], outcome: Manifest | QexportError) -> None:
+    def _finish(self, jobs: list[Job], outcome: AnyManifest | QexportError) -> None:
         self._tell(jobs, Finished(outcome, time.monotonic() - self._began))
 
     def _tell(self, jobs: list[Job], event: Event | Finished) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from qexport.batch.parcels import Files, Parcel, pack, with_inputs
-from qexport.bundle.manifest import Manifest
+from qexport.bundle.manifest import AnyManifest
 from qexport.errors import GateError, InputError, QexportError
 from qexport.events import ignore
 from qexport.host.cache import Entry, digest
@@ -29,11 +29,11 @@ class RetryableError(TaskError):
 
 def quantize(plan: Plan, code: str, *inputs: Parcel) -> list[Parcel]:
     with _task(code) as log:
-        entries = run_in_worker(partial(calls.quantize, with_inputs(plan, inputs)), ignore, log)
+        entries = run_in_worker(partial(calls.shared_stages, with_inputs(plan, inputs)), ignore, log)
         return [Parcel.of_entry(entry) for entry in entries]
 
 
-def export(plan: Plan, code: str, quantized: list[Parcel], *inputs: Parcel) -> tuple[Manifest, Files]:
+def export(plan: Plan, code: str, quantized: list[Parcel], *inputs: Parcel) -> tuple[AnyManifest, Files]:
     # In the cache, where pruning finds what a killed task leaves.
     scratch = Entry("outgoing", digest(os.urandom(16).hex()))
     with _task(code) as log:
@@ -41,7 +41,7 @@ def export(plan: Plan, code: str, quantized: list[Parcel], *inputs: Parcel) -> t
             parcel.store()
         try:
             plan, folder = with_inputs(plan, inputs), scratch.folder
-            manifest = run_in_worker(partial(calls.export, plan, folder), ignore, log)
+            manifest = run_in_worker(partial(calls.run_plan, plan, folder), ignore, log)
             return manifest, pack(folder, folder.rglob("*"))  # mapped files outlive their names
         finally:
             scratch.remove()

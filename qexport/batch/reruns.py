@@ -6,7 +6,7 @@ from pathlib import Path
 from qexport.batch.jobs import Job
 from qexport.batch.summary import JobResult
 from qexport.bundle.float_model import remember_float_model
-from qexport.bundle.manifest import Manifest, read_manifest
+from qexport.bundle.manifest import AnyManifest, read_any_manifest
 from qexport.bundle.publishing import check_output, edited_file, write_manifest
 from qexport.errors import InputError, QexportError
 from qexport.events import Listener, ignore
@@ -14,7 +14,7 @@ from qexport.host.isolation import new_log, run_in_worker
 from qexport.plan.plan import Plan
 
 
-def ready_to_publish(job: Job, folder: Path, manifest: Manifest) -> Manifest:
+def ready_to_publish(job: Job, folder: Path, manifest: AnyManifest) -> AnyManifest:
     """Mark a finished bundle as the batch's. The one that it replaces may have changed while the job ran."""
     if old := _existing_manifest(job):
         _check_unedited(job, old)
@@ -53,7 +53,7 @@ class Reruns:
             self._identities[weights] = plan.weights_identity()
         return self._identities[weights]
 
-    def _is_up_to_date(self, manifest: Manifest, plan: Plan, weights_identity: str) -> bool:
+    def _is_up_to_date(self, manifest: AnyManifest, plan: Plan, weights_identity: str) -> bool:
         if manifest.verification:  # it serves a job that asks for less, too
             plan = plan.model_copy(update={"verify": True})
         is_whole = all(Path(plan.out, name).is_file() for name in manifest.files)
@@ -80,20 +80,20 @@ def _default_text_is_missing(listener: Listener) -> bool:
     return False
 
 
-def _existing_manifest(job: Job) -> Manifest | None:
+def _existing_manifest(job: Job) -> AnyManifest | None:
     """Of the bundle in the job's folder, unless the job is forced to replace it."""
     try:
-        return None if job.settings.force else read_manifest(Path(job.checked_plan.out))
+        return None if job.settings.force else read_any_manifest(Path(job.checked_plan.out))
     except InputError:  # `check_output` refuses a folder that is no bundle
         return None
 
 
-def _check_unedited(job: Job, old: Manifest) -> None:
+def _check_unedited(job: Job, old: AnyManifest) -> None:
     if name := edited_file(Path(job.checked_plan.out), old):
         raise _kept(job, f"its {name} was changed after the export")
 
 
-def _check_nothing_is_lost(job: Job, old: Manifest, weights_identity: str) -> None:
+def _check_nothing_is_lost(job: Job, old: AnyManifest, weights_identity: str) -> None:
     plan = job.checked_plan
     if old.verification and not plan.verify:
         raise _kept(job, "it is verified, and this job would replace it by one that is not")

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from qexport.batch.jobs import Job
-from qexport.bundle.manifest import PROGRAM, Manifest, Quality
+from qexport.bundle.manifest import PROGRAM, AnyManifest, Quality
 from qexport.errors import GateError, InputError, QexportError
 from qexport.events import Event
 from qexport.files.schema import Record
@@ -39,7 +39,7 @@ class JobResult(Record):
     warnings: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, job: Job, outcome: Manifest | QexportError, seconds: float = 0, status: Status = "exported") -> Self:
+    def of(cls, job: Job, outcome: AnyManifest | QexportError, seconds: float = 0, status: Status = "exported") -> Self:
         common = {"name": job.name, "settings": job.settings, "seconds": round(seconds, 1)}
         if isinstance(outcome, QexportError):
             log = str(outcome.log) if outcome.log else None
@@ -129,7 +129,7 @@ BatchListener = Callable[[str, Event | JobResult], None]  # a job's name, and it
 class Finished:
     """The Ray driver's last message about a job. With a manifest, the bundle is complete in the incoming folder."""
 
-    outcome: Manifest | QexportError
+    outcome: AnyManifest | QexportError
     seconds: float
 
 

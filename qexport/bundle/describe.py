@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from qexport.bundle import android
-from qexport.bundle.manifest import PROGRAM, RECIPE, Manifest, Quality, Tuning
+from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, AnyManifest, Manifest, Quality, Tuning
 from qexport.bundle.runner_setup import runner_temperature
 from qexport.files.printable import UNPRINTABLE, printable
 from qexport.host.redaction import last_name
@@ -17,6 +17,7 @@ from qexport.runner import PROGRAMS, Target
 
 EXAMPLE_PROMPT, PROMPT_FILE = "Hello!", "prompt.bin"
 USUAL_TEMPERATURE = 0.8
+CONTRACT_ONLY = "the runner's contract only (--no-verify)"
 PIPE = "\0"  # stands for `|` in a code span; no text can hold it, since control characters are written out
 
 
@@ -116,22 +117,23 @@ def target_line(target: Target, htp: int) -> str:
     return f"{target.soc} (HTP V{htp}), {target.kind}, context {target.context}{prefill}{shards}"
 
 
-def summary_rows(manifest: Manifest) -> dict[str, str]:
+def summary_rows(manifest: AnyManifest) -> dict[str, str]:
     model, settings, calibration = manifest.model, manifest.settings, manifest.calibration
-    return {
+    bundle = manifest if isinstance(manifest, Manifest) else None
+    rows = {
         "Model": last_name(model.location) + ("" if model.architecture.tested else " (untested architecture)"),
-        **({"Adapter": last_name(model.adapter.location)} if model.adapter else {}),
-        "Target": target_line(settings, settings.htp),
+        "Adapter": model.adapter and last_name(model.adapter.location),
+        "Target": target_line(bundle.settings, bundle.settings.htp) if bundle else f"context {settings.context}",
         "Recipe": f"{manifest.recipe.name}, {settings.kv_bits}-bit cache"
         + (f"; {manifest.mix.aim}, as in {RECIPE}" if manifest.mix else ""),
-        "Size": size(manifest.files[PROGRAM].bytes),
+        "Size": size(manifest.files[PROGRAM if bundle else QUANTIZED].bytes),
         "Calibration": f"{calibration.tokens:,} tokens of {calibration.name}",
-        **({"Tuning": tuning_line(manifest.tuning)} if manifest.tuning else {}),
-        "Verified": manifest.verification.summary
-        if manifest.verification
-        else "the runner's contract only (--no-verify)",
+        "Tuning": manifest.tuning and tuning_line(manifest.tuning),
+        "Verified": bundle and (bundle.verification.summary if bundle.verification else CONTRACT_ONLY),
         "Quality": quality_line(manifest.quality) if manifest.quality else "not measured (--no-verify)",
-    } | ({"Predicted speed": speed_line(manifest.speed)} if manifest.speed else {})
+        "Predicted speed": bundle and bundle.speed and speed_line(bundle.speed),
+    }
+    return {name: str(value) for name, value in rows.items() if value}
 
 
 def code_span(text: str) -> str:
@@ -154,7 +156,7 @@ def kotlin_string(text: str) -> str:
     return f'"{escaped}"'
 
 
-def bundle_readme(manifest: Manifest) -> str:
+def readme_of(manifest: AnyManifest) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         undefined=jinja2.StrictUndefined,
@@ -163,6 +165,9 @@ def bundle_readme(manifest: Manifest) -> str:
     )
     environment.filters["code"] = code_span
     environment.filters["kotlin"] = kotlin_string
+    if not isinstance(manifest, Manifest):
+        template = environment.get_template("quantized.md.jinja")
+        return with_pipes(template.render(**dict(manifest), rows=summary_rows(manifest)))
     settings, scale = manifest.settings, manifest.runner.logits_scale
     page = environment.get_template("readme.md.jinja").render(
         **dict(manifest),

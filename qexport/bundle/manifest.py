@@ -1,4 +1,4 @@
-"""`manifest.json`: what a bundle is, how it was made and what was checked. Keys are added, never changed."""
+"""`manifest.json`: what a quantized model or a bundle is, how it was made and what was checked."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from qexport.checkpoints.source import Adapter, Source
 from qexport.errors import InputError
 from qexport.files.schema import Record, problems
 from qexport.files.textfile import read_text
+from qexport.host.redaction import last_name
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.recipe import Recipe
 from qexport.runner import Target
@@ -21,6 +22,7 @@ from qexport.runner import Target
 FORMAT_VERSION = 1
 MAX_MANIFEST_CHARACTERS = 1024 * 1024
 MANIFEST, PROGRAM, QUANTIZED, README = "manifest.json", "model.pte", "quantized.safetensors", "README.md"
+TEMPLATES = "templates.json"
 RECIPE = "recipe.yaml"  # only where the export chose it
 
 
@@ -39,10 +41,21 @@ class ModelRecord(Source):
     architecture: Architecture
 
 
+class QuantizedSettings(Record):
+    soc: str  # whose defaults the recipe has
+    context: int
+    kv_bits: int
+
+    @property
+    def longest_prompt(self) -> int:
+        return self.context - 1
+
+
 class ExportSettings(Target):
     htp: int
     kv_bits: int
     runtime: str | None
+    graph_revision: int | None = None  # only in bundles that keep no templates, for `qexport.upgrade`
 
 
 class Calibration(Record):
@@ -97,38 +110,80 @@ class FileRecord(Record):
     sha256: str
 
 
-class Manifest(Record):
+class _Described(Record):
+    """What both kinds of folder say."""
+
     format_version: int = FORMAT_VERSION
+    kind: Literal["quantized", "bundle"] = "bundle"
     versions: dict[str, str]
     model: ModelRecord
-    settings: ExportSettings
     recipe: Recipe
     mix: ChosenMix | None = None  # with `--recipe auto`
     calibration: Calibration
     tuning: Tuning | None = None
     device: str = "cpu"  # that quantized the model
-    runner: RunnerSetup
-    compilation: Compilation
-    verification: Verification | None
     quality: Quality | None
-    speed: Speed | None = None  # bundles of qexport 0.1 have none
     notes: list[str] = []  # the plan's
     warnings: list[str]
     seconds: dict[str, float]  # of each stage that was not cached
     fingerprint: str
-    batch: str | None = None  # the name of the batch file whose job wrote the bundle
+    batch: str | None = None  # the name of the batch file whose job wrote the folder
     checksum: str | None = None  # of the other keys, by which a batch knows a manifest that was edited
     files: dict[Annotated[str, AfterValidator(_inside_bundle)], FileRecord] = {}
 
     @property
     def tokenizer_files(self) -> list[str]:
-        return [name for name in self.files if name not in (PROGRAM, QUANTIZED, README, RECIPE)]
+        return [name for name in self.files if name not in (PROGRAM, QUANTIZED, TEMPLATES, README, RECIPE)]
+
+
+class QuantizedManifest(_Described):
+    kind: Literal["quantized"] = "quantized"
+    settings: QuantizedSettings
+    stop_tokens: list[int]
+
+    def quantized(self) -> "QuantizedManifest":
+        return self.model_copy(update={"batch": None, "checksum": None, "files": {}})
+
+
+class Manifest(_Described):
+    kind: Literal["bundle"] = "bundle"
+    settings: ExportSettings
+    runner: RunnerSetup
+    compilation: Compilation
+    verification: Verification | None
+    speed: Speed | None = None  # bundles of qexport 0.1 have none
+    about_the_model: list[str] = []  # those of the notes and warnings that hold for any chip
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return self.runner.stop_tokens
+
+    def quantized(self) -> QuantizedManifest:
+        """That of the quantized model inside, without the files."""
+        remarks = {
+            key: [text for text in getattr(self, key) if text in self.about_the_model] for key in ("notes", "warnings")
+        }
+        model = self.model.model_dump()
+        for source in filter(None, (model, model["adapter"])):  # an earlier release may have written whole paths
+            source["location"] = last_name(source["location"])
+        own = {"kind": "quantized", "model": model, "settings": dict(self.settings), "stop_tokens": self.stop_tokens}
+        return QuantizedManifest.model_validate(dict(self) | remarks | own).quantized()
+
+
+AnyManifest = QuantizedManifest | Manifest
 
 
 def read_manifest(folder: Path) -> Manifest:
+    manifest = read_any_manifest(folder)
+    if not isinstance(manifest, Manifest):
+        raise InputError(f"{folder} is a quantized model, and has no {PROGRAM}. Make a bundle with `qexport compile`.")
+    return manifest
+
+
+def read_any_manifest(folder: Path) -> AnyManifest:
     file = folder / MANIFEST
     if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises for a name that is too long)
-        raise InputError(f"{folder} is not a bundle: it has no {MANIFEST}. Give the folder that an export wrote.")
+        raise InputError(f"{folder} is not a bundle: it has no {MANIFEST}. Give a folder that qexport wrote.")
     try:
         content = json.loads(read_text(file, "manifest", MAX_MANIFEST_CHARACTERS))
         version = content["format_version"]
@@ -138,7 +193,8 @@ def read_manifest(folder: Path) -> Manifest:
                 f"It needs qexport {content['versions']['qexport']} or later."
             )
         # A recipe refuses unknown keys in a user's file. Here they come from a later release.
-        return Manifest.model_validate(content, extra="ignore")
+        kind = QuantizedManifest if content.get("kind") == "quantized" else Manifest
+        return kind.model_validate(content, extra="ignore")
     except ValidationError as error:
         raise InputError(f"{file} is damaged: {next(problems(error))[1]} Export the bundle again.") from error
     except (ValueError, TypeError, KeyError, RecursionError) as error:

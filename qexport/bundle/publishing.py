@@ -8,19 +8,29 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
-from qexport.bundle.describe import bundle_readme
-from qexport.bundle.manifest import MANIFEST, README, FileRecord, Manifest, read_manifest
+from qexport.bundle.describe import readme_of
+from qexport.bundle.manifest import (
+    MANIFEST,
+    README,
+    AnyManifest,
+    FileRecord,
+    Manifest,
+    QuantizedManifest,
+    read_any_manifest,
+)
 from qexport.errors import InputError, QexportError
 from qexport.host.cache import Entry, digest, file_sha256
 from qexport.host.pruning import CLOCK_SLACK_SECONDS
 
+Described = TypeVar("Described", Manifest, QuantizedManifest)
 INSIDE = ".qexport-partial-"  # starts the name of a work folder inside the output
 
 
-def seal(folder: Path, manifest: Manifest) -> Manifest:
+def seal(folder: Path, manifest: Described) -> Described:
     """Write the README and then the manifest, with the checksums of everything else in the folder."""
 
     def record(path: Path) -> FileRecord:
@@ -28,17 +38,17 @@ def seal(folder: Path, manifest: Manifest) -> Manifest:
 
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     files = {name: record(path) for name, path in paths.items() if name not in (MANIFEST, README)}
-    (folder / README).write_text(bundle_readme(manifest.model_copy(update={"files": files})), encoding="utf-8")
+    (folder / README).write_text(readme_of(manifest.model_copy(update={"files": files})), encoding="utf-8")
     return write_manifest(folder, manifest.model_copy(update={"files": files | {README: record(folder / README)}}))
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
+def write_manifest(folder: Path, manifest: Described) -> Described:
     manifest = manifest.model_copy(update={"checksum": _manifest_checksum(manifest.model_dump_json())})
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return manifest
 
 
-def edited_file(folder: Path, manifest: Manifest) -> str | None:
+def edited_file(folder: Path, manifest: AnyManifest) -> str | None:
     """The name of a file of the bundle that is there, and is not what the export wrote."""
     if manifest.checksum not in (None, _manifest_checksum((folder / MANIFEST).read_text(encoding="utf-8-sig"))):
         return MANIFEST
@@ -79,7 +89,7 @@ def _check_replaceable(out: Path, force: bool) -> None:
 def _listed_paths(folder: Path) -> set[Path]:
     """The files of the manifest in a folder, and their folders. Empty if it has none."""
     try:
-        files = [Path(name) for name in (MANIFEST, *read_manifest(folder).files)]
+        files = [Path(name) for name in (MANIFEST, *read_any_manifest(folder).files)]
     except InputError:
         return set()
     return {path for file in files for path in (file, *file.parents)}

@@ -1,15 +1,24 @@
-"""A finished bundle, opened with its checksums checked."""
+"""A quantized model's folder or a bundle, opened with its checksums checked."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from qexport.bundle.manifest import MANIFEST, PROGRAM, QUANTIZED, Manifest, Quality, read_manifest
+from qexport.bundle.manifest import (
+    MANIFEST,
+    PROGRAM,
+    QUANTIZED,
+    AnyManifest,
+    Manifest,
+    Quality,
+    read_any_manifest,
+    read_manifest,
+)
 from qexport.errors import InputError
 from qexport.files.paths import user_path
 from qexport.files.schema import Record
-from qexport.host.cache import file_sha256
+from qexport.host.cache import digest, file_sha256
 
 Backend = Literal["sim", "emulator", "float"]
 
@@ -20,16 +29,19 @@ class Evaluation(Record):
 
 
 @dataclass(frozen=True)
-class StoredBundle:
+class StoredModel:
+    """A folder that holds a quantized model. A bundle is one too."""
+
     path: Path
-    manifest: Manifest
+    manifest: AnyManifest
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a bundle's manifest and check every file against it."""
+        """Read the manifest and check every file against it."""
         folder = user_path(path)
-        manifest = read_manifest(folder)
-        if unlisted := {PROGRAM, QUANTIZED} - set(manifest.files):
+        manifest = cls._read(folder)
+        needed = {PROGRAM, QUANTIZED} if isinstance(manifest, Manifest) else {QUANTIZED}
+        if unlisted := needed - set(manifest.files):
             raise InputError(f"{folder / MANIFEST} has no checksum for {min(unlisted)}. Export the bundle again.")
         for name, record in manifest.files.items():
             file = folder / name
@@ -38,3 +50,21 @@ class StoredBundle:
             if not file.is_file() or file.stat().st_size != record.bytes or file_sha256(file) != record.sha256:
                 raise InputError(f"{file} is missing or does not match its checksum. Copy or export the bundle again.")
         return cls(folder, manifest)
+
+    @property
+    def identity(self) -> str:
+        """Stands for all that `compile` reads of it."""
+        return digest(self.manifest.model_dump(mode="json", exclude={"seconds", "checksum", "batch"}))
+
+    @staticmethod
+    def _read(folder: Path) -> AnyManifest:
+        return read_any_manifest(folder)
+
+
+@dataclass(frozen=True)
+class StoredBundle(StoredModel):
+    manifest: Manifest
+
+    @staticmethod
+    def _read(folder: Path) -> Manifest:
+        return read_manifest(folder)

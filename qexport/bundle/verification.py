@@ -23,6 +23,11 @@ class EmulatorRun(Record):
     positions: list[int] = []  # where each call starts
     logits_allowance: float | None = None
     cache_allowance: float | None = None  # the largest of any layer
+    # And those of 0.2 lack these.
+    largest_logit_error: float | None = None  # of any one token
+    largest_logit_allowance: float | None = None
+    kl: float | None = None  # of the worst row
+    kl_allowance: float | None = None
 
 
 class Verification(Record):

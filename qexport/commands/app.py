@@ -12,6 +12,8 @@ from qexport.commands.repeated_options import SingleValueCommand
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS: dict[str, Callable[..., None]] = {
     "export": export.export,
+    "quantize": export.quantize,
+    "compile": export.compile_,
     "batch": batch.batch,
     "generate": use.generate,
     "chat": use.chat,

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from qexport.api import Bundle
+from qexport.api import Bundle, Quantized
 from qexport.bundle.describe import quality_line
 from qexport.bundle.generation import RUNNER_TOP_P
 from qexport.bundle.stored import Backend
@@ -17,7 +17,7 @@ from qexport.events import Event, Generated, Notice
 from qexport.plan.options import MAX_TEXT_TOKENS
 from qexport.plan.texts import is_task_file
 
-BundleArgument = Annotated[Path, Argument(help="The folder that an export wrote.", show_default=False)]
+BundleArgument = Annotated[Path, Argument(help="A folder that qexport wrote.", show_default=False)]
 BackendOption = Annotated[
     Backend, Option(case_sensitive=False, help="The quantized simulation, the HTP emulator (slow) or the float model.")
 ]
@@ -48,7 +48,7 @@ def generate(
 ) -> None:
     """Stream a bundle's answer on this machine."""
     stream = AnswerStream(shows_text=not as_json)
-    generation = Bundle.open(bundle).answer(
+    generation = Quantized.open(bundle).answer(
         prompt,
         system=system,
         messages=messages,
@@ -93,7 +93,7 @@ def chat(
             if turn := line.removeprefix("\ufeff").strip():
                 yield turn
 
-    transcript = Bundle.open(bundle).chat(
+    transcript = Quantized.open(bundle).chat(
         turns(),
         system=system,
         messages=messages,
@@ -147,7 +147,7 @@ def evaluate(
     parts = [part.strip() for part in tasks.split(",")]
     names = [name for part in parts for name in ([part] if is_task_file(part) else part.split())]
     with output.showing_progress() as listener:
-        result = Bundle.open(bundle).evaluate(
+        result = Quantized.open(bundle).evaluate(
             eval_text=eval_text,
             eval_tokens=eval_tokens,
             tasks=names,

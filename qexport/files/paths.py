@@ -1,6 +1,7 @@
 """Paths as users type them."""
 
 import os
+import shutil
 from pathlib import Path
 
 from qexport.errors import InputError
@@ -25,3 +26,10 @@ def output_path(name: str | os.PathLike[str]) -> Path:
     except UnicodeEncodeError as error:
         raise InputError(f"The output {resolved!r} is not named in UTF-8. Choose another --out.") from error
     return Path(resolved)
+
+
+def copy_files(source: Path, folder: Path) -> None:
+    """With the user's umask, and not the modes that they have in the cache."""
+    for file in (path for path in source.rglob("*") if path.is_file()):
+        (copy := folder / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)

@@ -39,6 +39,14 @@ def check_host() -> None:
     )
 
 
+def check_compiler() -> None:
+    """Refuse a host that cannot compile, or an installation that lacks what compiling needs."""
+    check_host()
+    if importlib.util.find_spec("executorch") is None:
+        raise QexportError("Compiling needs ExecuTorch and QNN. Install qexport with its dependencies on Linux x86-64.")
+    library_folder()
+
+
 def library_folder() -> Path:
     """The user's own SDK if QNN_SDK_ROOT names one, else the libraries of the onnxruntime-qnn wheel."""
     if root := os.environ.get("QNN_SDK_ROOT"):

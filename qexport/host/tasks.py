@@ -50,6 +50,15 @@ def run_tasks(tasks: list[Task], cores: int, memory: int) -> Iterator[Task]:
             fork.end()
 
 
+def run_in_turn(tasks: list[Task]) -> Iterator[Task]:
+    """As `run_tasks`, but one after another in this process."""
+    for task in tasks:
+        yield task
+        task.work()
+        task.done = True
+        yield task
+
+
 def next_task(waiting: list[Task], running: list[Task], cores: int, memory: int) -> Task | None:
     """The first that is ready and fits beside the running ones. One that fits nowhere runs alone."""
     free, busy = memory - sum(task.memory for task in running), sum(not task.fills_gaps for task in running)

@@ -19,14 +19,14 @@ from executorch.backends.qualcomm.builders.node_visitor_manager import get_node_
 from executorch.backends.qualcomm.partition.utils import get_skip_decomp_table
 from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS, QCOM_QUANTIZED_IO
 from executorch.exir import EdgeCompileConfig, to_edge
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from qexport.artifact.encodings import Encoding
 from qexport.artifact.prepared import PreparedSection, trace
 from qexport.errors import QexportError
 from qexport.host.cache import Entry, digest
-from qexport.host.versions import code_identity
+from qexport.host.versions import compiler_identity
 from qexport.htp.rewrites import with_plain_table
 from qexport.htp.template import Op, Parameter, Template, TensorSpec
 
@@ -34,11 +34,10 @@ from qexport.htp.template import Op, Parameter, Template, TensorSpec
 MARKER_STEP = 2.0**-10
 
 
-def capture(name: str, section: nn.Module, inputs: tuple[Tensor, ...], kv_bits: int) -> Template:
+def capture(name: str, section: fx.GraphModule, inputs: tuple[Tensor, ...], kv_bits: int) -> Template:
     """Cached by the ops and shapes, so fine-tunes, chips and weight formats all share a template."""
-    graph = section if isinstance(section, fx.GraphModule) else trace(section, inputs)
-    shapes = [list(tensor.shape) for tensor in (*inputs, *graph.state_dict().values())]
-    entry = Entry("template", digest(code_identity(), graph.code, shapes, kv_bits))
+    shapes = [list(tensor.shape) for tensor in (*inputs, *section.state_dict().values())]
+    entry = Entry("template", digest(compiler_identity(), section.code, shapes, kv_bits))
     return entry.remember(Template, lambda: _capture(name, PreparedSection(trace(section, inputs), kv_bits), inputs))
 
 

@@ -1,28 +1,23 @@
 """Builds a QNN graph by emitting each section's template with that section's weights and encodings."""
 
-from collections.abc import Callable
-
 from qexport.artifact.encodings import Encoding
 from qexport.artifact.prepared import require_same_encodings
 from qexport.htp.builder import Graph, GraphBuilder, Value, Weights, template_tensor
 from qexport.htp.signature import Signature
-from qexport.htp.template import Op, Template
-from qexport.models.sections import layer_name
+from qexport.htp.template import Op, Templates
 from qexport.models.wiring import MASK, WINDOW_MASK
 
 
 class Emitter:
     """Emits the layers of one shard for one method; the first shard embeds, and the last has the head."""
 
-    def __init__(
-        self, signature: Signature, template_of: Callable[[str, int, int], Template], weights: Weights
-    ) -> None:
-        self.model, self.signature, self.template_of, self.weights = signature.model, signature, template_of, weights
+    def __init__(self, signature: Signature, templates: Templates, weights: Weights) -> None:
+        self.model, self.signature, self.templates, self.weights = signature.model, signature, templates, weights
         self.builder = GraphBuilder()
         self.values: dict[str, Value] = {}  # by wire
 
-    def emit(self, layers: range) -> Graph:
-        names = [*map(layer_name, layers), *(["head"] if layers.stop == self.model.decoder.depth else [])]
+    def emit(self, layers: list[str]) -> Graph:
+        names = [*layers, *(["head"] if layers[-1] == self.model.wiring.layers[-1] else [])]
         exposed = self._returned() | self.model.wiring.read_after(names[-1])
         for name in names:
             self._section(name, exposed)
@@ -35,7 +30,7 @@ class Emitter:
     def _value(self, wire: str) -> Value:
         if wire not in self.values:
             producer = self.model.wiring.producers.get(wire)
-            if producer and self.model.wiring.is_lookup(producer):  # again in each shard, so that less crosses
+            if producer and self.model.wiring.sections[producer].is_lookup:  # again in each shard, so that less crosses
                 self._section(producer, set())
             else:
                 self.values[wire] = self._argument(wire)
@@ -55,8 +50,8 @@ class Emitter:
 
     def _section(self, name: str, exposed: set[str]) -> None:
         """An argument that the section ignores is never built, since QNN drops unused inputs."""
-        method, section, wires = self.signature.method, self.model.section(name), self.model.wiring.sections[name]
-        template = self.template_of(self.model.kind(name), method.tokens, method.context)
+        section, wires = self.model.section(name), self.model.header.sections[name]
+        template = self.templates.methods[self.signature.method.name][wires.graph]
         require_same_encodings(template.encodings, section.encodings)
         values = {key: self._value(wire) for key, wire in zip(template.inputs, wires.inputs, strict=True) if key}
         given = ((template.tensors[key].encoding, item.encoding) for key, item in values.items())

@@ -16,7 +16,7 @@ from qexport.models.wiring import LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
 class GenericEmitter(Emitter):
     signature: GenericSignature
 
-    def emit(self, layers: range) -> Graph:
+    def emit(self, layers: list[str]) -> Graph:
         super().emit(layers)
         # A shard keeps its own copy of every store that it reads, even one that an earlier shard computes.
         for name, buffer in self.signature.buffers.items():
@@ -44,18 +44,18 @@ class GenericEmitter(Emitter):
         if wire in (MASK, WINDOW_MASK):
             return self._mask(wire)
         if buffer := signature.buffers.get(wire):
-            return self._last_rows(buffer) if buffer.store.reach else self._kept(buffer)
+            return self._last_rows(buffer) if buffer.state.reach else self._kept(buffer)
         return super()._argument(wire)
 
     def _mask(self, wire: str) -> Value:
         """A slot is visible if it is before the position and inside the window. The last column is the token itself."""
-        port, decoder = self.signature.ports[wire], self.model.decoder
-        slots = torch.arange(decoder.context - 1)
+        port, wiring = self.signature.ports[wire], self.model.wiring
+        slots = torch.arange(wiring.context - 1)
         visible = self._compare(
             "ElementWiseLess", f"{wire}.earlier", torch.cat([slots, torch.tensor([-1])]), port.shape
         )
-        if wire == WINDOW_MASK and decoder.window:
-            ends = torch.cat([slots + decoder.window, torch.tensor([decoder.context])])
+        if wire == WINDOW_MASK and wiring.window:
+            ends = torch.cat([slots + wiring.window, torch.tensor([wiring.context])])
             near = self._compare("ElementWiseGreater", f"{wire}.near", ends, port.shape)
             visible = self._op("ElementWiseAnd", Port(f"{wire}.visible", port.shape, plain=torch.bool), [visible, near])
         shown = self._constant(f"{wire}.shown", torch.zeros(port.shape), self.model.mask)
@@ -67,27 +67,27 @@ class GenericEmitter(Emitter):
 
     def _last_rows(self, buffer: StateBuffer) -> Value:
         """Before the first token there are zeros, whatever an earlier conversation has left in the buffer."""
-        store, name, encoding = buffer.store, buffer.before.name, buffer.before.encoding
-        zeros = self._constant(f"{name}.zeros", torch.zeros(store.shape(1)), encoding)
-        joined = Port(f"{name}.joined", store.shape(buffer.rows + 1), encoding)
-        rows = self._op("Concat", joined, [self._kept(buffer), zeros], [integers("axis", store.axis)])
-        wanted = torch.arange(self.model.decoder.context)[:, None] + torch.arange(1 - buffer.rows, 0)
+        state, name, encoding = buffer.state, buffer.before.name, buffer.before.encoding
+        zeros = self._constant(f"{name}.zeros", torch.zeros(state.shape(1)), encoding)
+        joined = Port(f"{name}.joined", state.shape(buffer.rows + 1), encoding)
+        rows = self._op("Concat", joined, [self._kept(buffer), zeros], [integers("axis", state.axis)])
+        wanted = torch.arange(self.model.wiring.context)[:, None] + torch.arange(1 - buffer.rows, 0)
         indices = self._look_up("reads", torch.where(wanted < 0, buffer.rows, wanted % buffer.rows))
         return self._op(
-            "Gather", self.signature.ports[store.past], [rows, indices], [integers("axis", store.axis, True)]
+            "Gather", self.signature.ports[state.past], [rows, indices], [integers("axis", state.axis, True)]
         )
 
     def _keep(self, buffer: StateBuffer) -> None:
         """Unlike a scatter, a selection writes nothing when the position is past the buffer."""
-        store, rows = buffer.store, torch.arange(buffer.rows)
-        shape = tuple(buffer.rows if axis == store.axis else 1 for axis in range(4))
+        state, rows = buffer.state, torch.arange(buffer.rows)
+        shape = tuple(buffer.rows if axis == state.axis else 1 for axis in range(4))
         row = (
-            self._look_up("writes", torch.arange(self.model.decoder.context)[:, None] % buffer.rows)
-            if store.reach
+            self._look_up("writes", torch.arange(self.model.wiring.context)[:, None] % buffer.rows)
+            if state.reach
             else None
         )
-        chosen = self._compare("ElementWiseEqual", f"row_of_{store.kind}", rows, shape, row)
-        operands = [chosen, self._value(store.new), self._kept(buffer)]
+        chosen = self._compare("ElementWiseEqual", f"row_of_{state.kind}", rows, shape, row)
+        operands = [chosen, self._value(state.new), self._kept(buffer)]
         result = self.builder.output(buffer.after, self._number(buffer))
         self.builder.op(buffer.after.name, Op(name="keep", type="ElementWiseSelect"), operands, [result])
 

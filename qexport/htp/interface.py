@@ -34,20 +34,20 @@ class Interface:
 
     @property
     def constants(self) -> dict[str, Any]:
-        model, decoder = self.model, self.model.decoder
+        model, wiring = self.model, self.model.wiring
         constants: dict[str, Any] = {
-            "get_n_layers": decoder.depth,
+            "get_n_layers": len(wiring.layers),
             "get_kv_io_bit_width": model.kv_bits,
-            "get_vocab_size": decoder.vocabulary,
-            "get_max_seq_len": decoder.context,
-            "get_max_context_len": decoder.context,
+            "get_vocab_size": wiring.vocabulary,
+            "get_max_seq_len": wiring.context,
+            "get_max_context_len": wiring.context,
         }
         if self.layout == "generic":
             stops = {"get_eos_ids": list(self.stop_tokens)} if self.stop_tokens else {}
             return constants | stops | {"use_kv_cache": True, "enable_dynamic_shape": False}
         constants |= {"get_logits_scale": model.logits.scale, "get_logits_zero_point": model.logits.zero_point}
-        if decoder.window:
-            constants["get_sliding_window"] = min(decoder.window, decoder.context)
-        if (owners := len({store.layer for store in model.wiring.stores})) < decoder.depth:
+        if wiring.window:
+            constants["get_sliding_window"] = min(wiring.window, wiring.context)
+        if (owners := len({state.layer for state in model.wiring.states})) < len(wiring.layers):
             constants["get_n_self_layers"] = owners
         return constants

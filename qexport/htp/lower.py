@@ -1,40 +1,33 @@
-"""From a quantized model to a `.pte`: templates, QNN graphs, compiled contexts and the program around them."""
+"""From templates to a `.pte`: QNN graphs, compiled contexts and the program around them."""
 
 import functools
 import itertools
-import tempfile
 import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as adaptor
-from torch import nn
 
 from qexport.artifact.model import QuantizedModel
 from qexport.bundle.verification import Compilation
 from qexport.errors import QexportError
-from qexport.events import Advance
 from qexport.files.schema import Record
 from qexport.host.isolation import release_memory
-from qexport.htp import rewrites
 from qexport.htp.builder import Graph, Weights
-from qexport.htp.capture import capture
 from qexport.htp.contract import opened_context
 from qexport.htp.cycles import watching_compiler
 from qexport.htp.detours import Function, detour
 from qexport.htp.emit import Emitter
 from qexport.htp.generic import GenericEmitter
-from qexport.htp.groups import with_query_groups
-from qexport.htp.heads import with_heads_apart
 from qexport.htp.interface import Interface
 from qexport.htp.program import Context, Edges, write_program
 from qexport.htp.specs import compile_specs
-from qexport.htp.template import Template
+from qexport.htp.template import Templates
 from qexport.htp.tiles import tile_channels, tiles_of
 from qexport.plan.costs import CallCost
 from qexport.quant_recipes.socs import find_soc
-from qexport.runner import GRAPH_REVISION, Method, Target
+from qexport.runner import Target
 
 
 class Shard(Record):
@@ -45,23 +38,12 @@ class Shard(Record):
     compilation: Compilation
 
 
-def lower(interface: Interface, target: Target, path: Path, advance: Advance) -> Compilation:
-    """One shard after another, in this process."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        shards = {}
-        for index in range(len(target.shards)):
-            advance(index, len(target.shards))
-            file = Path(folder, str(index))
-            shards[file] = compile_shard(interface, target, index, file)
-        return link(shards, interface, target, path)
-
-
-def compile_shard(interface: Interface, target: Target, index: int, file: Path) -> Shard:
+def compile_shard(interface: Interface, templates: Templates, target: Target, index: int, file: Path) -> Shard:
     model, specs, start = interface.model, compile_specs(target), sum(target.shards[:index])
-    template_of = functools.cache(functools.partial(template_for, model, revision=target.graph_revision))
     emitter, weights = GenericEmitter if interface.layout == "generic" else Emitter, Weights()
+    layers = model.wiring.layers[start : start + target.shards[index]]
     graphs = {
-        method.name: emitter(signature, template_of, weights).emit(range(start, start + target.shards[index]))
+        method.name: emitter(signature, templates, weights).emit(layers)
         for method, signature in interface.signatures.items()
     }
     ops, began = sum(len(graph.ops) for graph in graphs.values()), time.monotonic()
@@ -111,40 +93,8 @@ def _freeing(weights: Weights, graphs: int) -> AbstractContextManager[None]:
 def _tiles(model: QuantizedModel, target: Target) -> AbstractContextManager[None]:
     if not target.weight_sharing:
         return nullcontext()
-    linears = (module for module in model.decoder.model.modules() if isinstance(module, nn.Linear))
-    shapes = {(linear.out_features, linear.in_features) for linear in linears}
+    shapes = {(matrix.rows, matrix.columns) for matrix in model.matrices}
     return tiles_of(tile_channels(shapes, find_soc(target.soc).vtcm_mb))
-
-
-def capture_templates(model: QuantizedModel, method: Method) -> None:
-    """Put all of a method's into the cache."""
-    for kind in dict.fromkeys(map(model.kind, model.decoder.section_names)):
-        captured(model, kind, method.tokens, method.context)
-
-
-def captured(model: QuantizedModel, name: str, tokens: int, context: int | None = None) -> Template:
-    decoder = model.decoder
-    inputs = model.wiring.example_inputs(name, tokens, (context or decoder.context) - tokens)
-    if name != "head" and not name.startswith("embedding"):
-        return capture(name, model.blank_section(name), inputs, model.kv_bits)
-    # ExecuTorch's passes would copy the whole table many times. No other size in these sections is the stand-in's.
-    stand_in = min(decoder.vocabulary, decoder.width + decoder.token_input_width + tokens)
-    template = capture(name, model.blank_section(name, stand_in), inputs, model.kv_bits)
-    for tensor in template.tensors.values():
-        tensor.dims = [decoder.vocabulary if size == stand_in else size for size in tensor.dims]
-    return template
-
-
-def template_for(
-    model: QuantizedModel, name: str, tokens: int, context: int, revision: int = GRAPH_REVISION
-) -> Template:
-    template = captured(model, name, tokens, context)
-    # QNN's compiler takes a table with a scale for each row at 8 bits only.
-    if model.header.sections[name].bits.get("table") == 16:
-        return rewrites.with_plain_table(template)
-    if revision == 1:
-        return template
-    return rewrites.with_flat_norms(with_query_groups(with_heads_apart(template)))
 
 
 def compile_context(graphs: dict[str, Graph], specs: list[Any], soc: str) -> bytes:

@@ -11,8 +11,17 @@ from qexport.artifact.model import QuantizedModel
 from qexport.artifact.prepared import OUTPUT
 from qexport.checkpoints.architecture import family_of
 from qexport.errors import InputError
-from qexport.models.sections import layer_name
-from qexport.models.wiring import KEYS, LOGITS, MASK, POSITIONS, TOKENS, VALUES, WINDOW_MASK, Store, hidden_after
+from qexport.models.wiring import (
+    KEYS,
+    LOGITS,
+    MASK,
+    POSITIONS,
+    TOKENS,
+    VALUES,
+    WINDOW_MASK,
+    State,
+    layer_name,
+)
 from qexport.runner import Method
 
 
@@ -46,18 +55,16 @@ class Signature:
 
     def __init__(self, model: QuantizedModel, method: Method) -> None:
         self.model, self.method = model, method
-        decoder, tokens = model.decoder, method.tokens
+        tokens = method.tokens
         ports = [Port(TOKENS, (1, tokens)), Port(POSITIONS, (1, tokens))]
         ports += [Port(name, (1, 1, tokens, method.context), model.mask) for name in (MASK, WINDOW_MASK)]
-        for index in range(decoder.depth):
-            ports.append(
-                Port(hidden_after(index), (1, tokens, decoder.width), model.encoding(layer_name(index), OUTPUT))
-            )
-        for store in model.wiring.stores:
-            encoding = model.encoding(layer_name(store.layer), store.kind)
-            ports.append(Port(store.past, store.shape(store.reach or method.context - tokens), encoding))
-            ports.append(Port(store.new, store.shape(tokens), encoding))
-        ports.append(Port(LOGITS, (1, tokens, decoder.vocabulary), model.logits))
+        for section in model.header.sections.values():
+            if section.kind in ("layer", "head"):
+                ports.append(Port(section.outputs[0], (1, tokens, section.width), section.encodings[OUTPUT]))
+        for state in model.wiring.states:
+            encoding = model.encoding(layer_name(state.layer), state.kind)
+            ports.append(Port(state.past, state.shape(state.reach or method.context - tokens), encoding))
+            ports.append(Port(state.new, state.shape(tokens), encoding))
         self.ports = {port.name: port for port in ports}
 
     def arguments(self, wires: Mapping[str, Tensor]) -> list[Tensor]:
@@ -72,37 +79,39 @@ class QnnSignature(Signature):
 
     def __init__(self, model: QuantizedModel, method: Method, mask_rank: int) -> None:
         super().__init__(model, method)
-        decoder, ports = model.decoder, self.ports
-        masks = [MASK, WINDOW_MASK] if family_of(decoder.config.model_type).window_mask else [MASK]
+        wiring, ports = model.wiring, self.ports
+        masks = [MASK, WINDOW_MASK] if family_of(model.header.config["model_type"]).window_mask else [MASK]
         ports |= {name: ports[name]._replace(shape=ports[name].shape[-mask_rank:]) for name in masks}
         if WINDOW_MASK not in masks:
-            window = min(filter(None, map(decoder.window_of, range(decoder.depth))), default=decoder.context)
+            window = min(filter(None, (section.window for section in wiring.sections.values())), default=wiring.context)
             # The plan refuses this too, unless the window is a default that only transformers knows.
-            if window < decoder.context:
+            if window < wiring.context:
                 raise InputError(
                     f"The runner has no mask for this model's sliding window. Use --context {window} or less, "
                     "or --layout generic."
                 )
             ports[WINDOW_MASK] = ports[MASK]
-        if len({(store.heads, store.reach) for store in model.wiring.stores}) > 1:
+        if len({(state.heads, state.reach) for state in model.wiring.states}) > 1:
             raise InputError(
                 "The runner wants one kind of cache, with as many heads in each layer. Use --layout generic."
             )
-        caches = [store for kind in (KEYS, VALUES) for store in model.wiring.stores if store.kind == kind]
-        self.inputs = [ports[name] for name in (TOKENS, *masks, POSITIONS, *(store.past for store in caches))]
-        self.outputs = [ports[name] for name in (LOGITS, *(store.new for store in caches))]
+        caches = [state for kind in (KEYS, VALUES) for state in model.wiring.states if state.kind == kind]
+        self.inputs = [ports[name] for name in (TOKENS, *masks, POSITIONS, *(state.past for state in caches))]
+        self.inputs += [ports[name] for name in wiring.open_inputs]
+        new = (state.new for state in caches if state.new in wiring.producers)
+        self.outputs = [ports[name] for name in (LOGITS, *new, *wiring.open_outputs)]
 
 
 class StateBuffer(NamedTuple):
     """A store that the delegate keeps from call to call. The token at position p goes into row p modulo its length."""
 
-    store: Store
+    state: State
     before: Port
     after: Port
 
     @property
     def rows(self) -> int:
-        return self.before.shape[self.store.axis]
+        return self.before.shape[self.state.axis]
 
 
 class GenericSignature(Signature):
@@ -116,24 +125,24 @@ class GenericSignature(Signature):
         self.open_state = open_state
         self.token, self.position = Port(TOKENS, (1, 1), plain=torch.int64), Port(POSITIONS, (1,), plain=torch.int64)
         self.logits = Port(LOGITS, self.ports[LOGITS].shape, plain=torch.float32)
-        self.buffers = {store.past: self._buffer(store) for store in model.wiring.stores}
+        self.buffers = {state.past: self._buffer(state) for state in model.wiring.states}
         opened = self.buffers.values() if open_state else []
         self.inputs = [self.token, self.position, *(buffer.before for buffer in opened)]
         self.outputs = [self.logits, *(buffer.after for buffer in opened)]
 
-    def _buffer(self, store: Store) -> StateBuffer:
+    def _buffer(self, state: State) -> StateBuffer:
         # A buffer is read and written in place, so a call must not write a row that it reads: one more than the reach.
-        past = self.ports[store.past]
-        shape = store.shape(store.reach + 1) if store.reach else past.shape
+        past = self.ports[state.past]
+        shape = state.shape(state.reach + 1) if state.reach else past.shape
         return StateBuffer(
-            store, *(Port(f"{age}_{store.kind}_{store.layer}", shape, past.encoding) for age in ("kept", "next"))
+            state, *(Port(f"{age}_{state.kind}_{state.layer}", shape, past.encoding) for age in ("kept", "next"))
         )
 
     def arguments(self, wires: Mapping[str, Tensor]) -> list[Tensor]:
         position, kept = int(wires[POSITIONS]), {}
         for name, buffer in self.buffers.items():
             rows = wires[name]
-            if buffer.store.reach:
+            if buffer.state.reach:
                 rows = torch.cat([rows[:, :, :1], rows], 2).roll(position % buffer.rows, 2)
             kept[buffer.before.name] = rows
         return super().arguments({**wires, **kept})
@@ -141,7 +150,7 @@ class GenericSignature(Signature):
     def results(self, outputs: Sequence[Tensor], wires: Mapping[str, Tensor]) -> dict[str, Tensor]:
         position, results = int(wires[POSITIONS]), super().results(outputs, wires)
         for buffer in self.buffers.values() if self.open_state else []:
-            row = position % buffer.rows if buffer.store.reach else position
+            row = position % buffer.rows if buffer.state.reach else position
             if row < buffer.rows:  # nothing follows the context's last token, so it is not kept
-                results[buffer.store.new] = results[buffer.after.name].narrow(buffer.store.axis, row, 1)
+                results[buffer.state.new] = results[buffer.after.name].narrow(buffer.state.axis, row, 1)
         return results

@@ -1,6 +1,7 @@
 """The QNN ops of one section as plain data, with names in place of weights and encodings."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -63,6 +64,16 @@ class Template(BaseModel):
         key = f"t{len(self.tensors)}"
         self.tensors[key] = self.tensors[like].model_copy(update=changes)
         return key
+
+
+class Templates(BaseModel):
+    """All that a file is emitted from. Its bundle keeps them, so a later release builds the same twin."""
+
+    methods: dict[str, dict[str, Template]]  # by the method's name, and then by the key of a section's graph
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        return cls(methods={name: own for part in parts for name, own in part.methods.items()})
 
 
 class Insertion:

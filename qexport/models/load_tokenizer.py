@@ -1,5 +1,6 @@
 """The tokenizer, chat template and stop tokens that a model was trained with: an adapter's come before its base's."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from transformers import AutoConfig
 from qexport.checkpoints import meta
 from qexport.checkpoints.contents import CONFIG, TOKENIZER_CONFIG, has_tokenizer, read_json
 from qexport.checkpoints.source import Source
+from qexport.errors import GateError
 from qexport.files.textfile import read_text
 from qexport.models.meta_tokenizer import meta_tokenizer
+from qexport.models.runtime_tokenizer import SAMPLES, SENTENCEPIECE
 from qexport.models.tokenizer import Tokenizer, generation_stops, read_tokenizer, with_config_stops
 
 MAX_TEMPLATE_CHARACTERS = 1024 * 1024
@@ -39,6 +42,20 @@ def load_tokenizer(source: Source, adapter: Source | None = None) -> Tokenizer:
     if isinstance(template, str) and _wants_parts(inner):
         inner.chat_template = TEXT_AS_PARTS + template
     return Tokenizer(folder, inner, stops)
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> list[int]:
+    """Write all that a quantized model needs of it. Returns the stop tokens, which these files do not tell."""
+    tokenizer.inner.save_pretrained(folder)
+    if (original := tokenizer.folder / SENTENCEPIECE).is_file():  # the runner may read only this form
+        shutil.copyfile(original, folder / SENTENCEPIECE)
+    saved = Tokenizer(folder, more_stops=[])
+    if any(saved.inner.encode(sample) != tokenizer.inner.encode(sample) for sample in SAMPLES):
+        raise GateError(
+            f"Transformers reads the tokenizer of {tokenizer.folder.name} otherwise once it has saved it. Name the "
+            'class "PreTrainedTokenizerFast" in its tokenizer_config.json, so that tokenizer.json is taken as it is.'
+        )
+    return tokenizer.stop_tokens()
 
 
 def _base_tokenizer(source: Source) -> Tokenizer:

@@ -10,7 +10,7 @@ from qexport.errors import GateError
 from qexport.models.sections import Decoder
 from qexport.models.slots import HOST_CALL, run_section
 from qexport.models.threads import in_threads
-from qexport.models.wiring import POSITIONS, Wiring, hidden_after
+from qexport.models.wiring import POSITIONS, hidden_after
 
 LENGTH = 64
 TOLERANCE = 2e-3  # float32 sums in another order stay a hundred times below this
@@ -46,7 +46,7 @@ def check_parity(
         f"qexport does not reproduce this {decoder.config.model_type!r} model; `qexport models` lists the families."
     )
     try:
-        wiring, wires = Wiring(decoder), {POSITIONS: positions[None]}
+        wiring, wires = decoder.wiring, {POSITIONS: positions[None]}
         for name in decoder.section_names[:-1]:
             if name.startswith("embedding"):
                 wires[wiring.sections[name].outputs[0]] = section(name, tokens[0]).table[None]

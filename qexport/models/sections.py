@@ -20,6 +20,22 @@ from qexport.models.leaves import Norm, Projection, swap_leaves
 from qexport.models.precision import float_rows, let_go, look_up
 from qexport.models.products import row_pieces
 from qexport.models.sink import ScaledLayer, Sink
+from qexport.models.wiring import (
+    HISTORY,
+    KEYS,
+    LOGITS,
+    MASK,
+    POSITIONS,
+    TOKENS,
+    VALUES,
+    WINDOW_MASK,
+    Section,
+    State,
+    Wiring,
+    hidden_after,
+    layer_index,
+    layer_name,
+)
 
 FULL, SLIDING, CONVOLUTION = "full_attention", "sliding_attention", "conv"
 SCALED_ROPE = "rope.scaled"
@@ -67,8 +83,7 @@ def projections(section: nn.Module) -> dict[str, Projection]:
 class Decoder:
     """Builds float32 sections from a transformers model, one at a time, and leaves the model as it is."""
 
-    def __init__(self, model: Any, context: int, depth: int | None = None, sink: Sink | None = None) -> None:
-        """With a `depth`, the head follows that many layers."""
+    def __init__(self, model: Any, context: int, sink: Sink | None = None) -> None:
         self.model, self.config, self.context, self.sink = model, model.config, context, sink
         self.body = model.base_model
         self._final_norm: Any = getattr(self.body, "norm", getattr(self.body, "embedding_norm", None))
@@ -82,7 +97,7 @@ class Decoder:
                 f"The architecture {self.config.model_type!r} is not supported: it is not a stack of "
                 "self-attention layers with rotary positions. `qexport models` lists the families."
             )
-        self.depth = depth or len(self.body.layers)
+        self.depth = len(self.body.layers)
         self.width = self.config.hidden_size
         self.token_input_width: int = getattr(self.config, "hidden_size_per_layer_input", None) or 0
         self.vocabulary = self.config.vocab_size
@@ -93,11 +108,11 @@ class Decoder:
         self._rope_by_type = isinstance(self._rotary.rope_type, dict)
 
     @classmethod
-    def without_weights(cls, config: Any, context: int, depth: int | None = None, sink: Sink | None = None) -> Self:
+    def without_weights(cls, config: Any, context: int, sink: Sink | None = None) -> Self:
         """A decoder whose sections have the right shapes and hold zeros."""
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        return cls(model.eval(), context, depth, sink)
+        return cls(model.eval(), context, sink)
 
     def head_shape(self, index: int) -> tuple[int, int]:
         """A layer's number of key heads, and their size."""
@@ -135,6 +150,35 @@ class Decoder:
         for index in range(self.depth):
             names += [token_input_name(index), layer_name(index)] if self.token_input_width else [layer_name(index)]
         return [*names, "head"]
+
+    @functools.cached_property
+    def wiring(self) -> Wiring:
+        return Wiring({name: self._described(name) for name in self.section_names}, self.context, self.window)
+
+    def _described(self, name: str) -> Section:
+        if (index := layer_index(name)) is not None:
+            return self._described_layer(index)
+        if name == "embedding":
+            return Section(kind="embedding", inputs=[TOKENS], outputs=[hidden_after(-1)], width=self.width)
+        if name.startswith("embedding."):
+            return Section(kind="embedding", inputs=[TOKENS], outputs=[name], width=self.token_input_width)
+        if name == "head":
+            return Section(kind="head", inputs=[hidden_after(self.depth - 1)], outputs=[LOGITS], width=self.vocabulary)
+        width = self._rope(name).angles.shape[1] // 2
+        return Section(kind="rope", inputs=[POSITIONS], outputs=[f"{name}.cos", f"{name}.sin"], width=width)
+
+    def _described_layer(self, index: int) -> Section:
+        inputs, rope, window = [hidden_after(index - 1)], self.rope_of(index), self.window_of(index)
+        if reach := self.reach_of(index):
+            states = [State(HISTORY, index, 1, self.width, reach)]
+        else:
+            states = [State(kind, self.cache_owner(index), *self.head_shape(index)) for kind in (KEYS, VALUES)]
+            inputs += [WINDOW_MASK if window else MASK, f"{rope}.cos", f"{rope}.sin"]
+        inputs += [state.past for state in states] + [state.new for state in states if state.layer != index]
+        if self.token_input_width:
+            inputs.append(token_input_name(index))
+        outputs = [hidden_after(index), *(state.new for state in states if state.layer == index)]
+        return Section(kind="layer", inputs=inputs, outputs=outputs, width=self.width, state=states, window=window)
 
     @functools.cached_property
     def kinds(self) -> dict[str, Hashable]:
@@ -225,21 +269,8 @@ class Decoder:
         return module.float()
 
 
-def layer_name(index: int) -> str:
-    return f"layers.{index}"
-
-
 def token_input_name(index: int) -> str:
     return f"embedding.{index}"
-
-
-def layer_index(name: str) -> int | None:
-    return int(name.removeprefix("layers.")) if name.startswith("layers.") else None
-
-
-def stored_name(attribute: str) -> str:
-    """What a section's weight or constant is called once quantized, such as `mlp.up_proj`."""
-    return attribute.removeprefix("layer.").removesuffix(".weight")
 
 
 def with_shared_tensors(section: nn.Module) -> Any:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from qexport.models.attention import additive_mask
-from qexport.models.sections import layer_index
-from qexport.models.wiring import MASK, WINDOW_MASK, Store, Wiring
+from qexport.models.wiring import MASK, WINDOW_MASK, State, Wiring
 from qexport.plan.memory import LOGITS_AT_ONCE
 
 # Tokens in one call on the host: enough for fast matrix products, few enough for small logits and scores.
@@ -19,21 +18,21 @@ HIDDEN = -1e9  # the mask's value in float
 class Slots:
     """One store's rows, filled from the left."""
 
-    def __init__(self, store: Store, columns: int, fill: float = 0.0, device: torch.device | str | None = None) -> None:
-        self.store, self.columns, self.filled = store, columns, 0
-        self._lead = store.reach or 0  # a convolution reads zeros before the first token
-        self._rows = torch.full(store.shape(self._lead + columns), 0.0 if store.reach else fill, device=device)
+    def __init__(self, state: State, columns: int, fill: float = 0.0, device: torch.device | str | None = None) -> None:
+        self.state, self.columns, self.filled = state, columns, 0
+        self._lead = state.reach or 0  # a convolution reads zeros before the first token
+        self._rows = torch.full(state.shape(self._lead + columns), 0.0 if state.reach else fill, device=device)
 
     def rows(self, start: int, count: int) -> Tensor:
-        return self._rows.narrow(self.store.axis, self._lead + start, count)
+        return self._rows.narrow(self.state.axis, self._lead + start, count)
 
     def past(self, slots: int) -> Tensor:
         """The input of a call: the first slots, or for a convolution the last few rows."""
-        reach = self.store.reach
+        reach = self.state.reach
         return self.rows(self.filled - reach, reach) if reach else self.rows(0, slots)
 
     def append(self, rows: Tensor, count: int) -> None:
-        self.rows(self.filled, count).copy_(rows.narrow(self.store.axis, 0, count))
+        self.rows(self.filled, count).copy_(rows.narrow(self.state.axis, 0, count))
         self.filled += count
 
 
@@ -55,8 +54,7 @@ def padded(states: Tensor, tokens: int) -> Tensor:
 
 
 def empty_caches(wiring: Wiring, name: str, columns: int, device: torch.device | str) -> list[Slots]:
-    index = layer_index(name)
-    return [] if index is None else [Slots(store, columns, device=device) for store in wiring.stores_of(index)]
+    return [Slots(state, columns, device=device) for state in wiring.sections[name].state]
 
 
 def run_section(
@@ -72,20 +70,20 @@ def run_section(
 
     A call is given only the slots that are filled. The others would be masked, and double attention's work.
     """
-    wires, index = wiring.sections[name], layer_index(name)
+    wires = wiring.sections[name]
     first = sequence[wires.inputs[0]]
     caches = caches or empty_caches(wiring, name, first.shape[1], first.device)
-    axes = {cache.store.new: cache.store.axis for cache in caches}
+    axes = {cache.state.new: cache.state.axis for cache in caches}
     parts: dict[str, list[Tensor]] = {wire: [] for wire in wires.outputs if wanted is None or wire in wanted}
-    step = min(longest, head_call(wiring.decoder.vocabulary)) if name == "head" else longest
+    step = min(longest, head_call(wiring.vocabulary)) if name == "head" else longest
     for start in range(0, first.shape[1], step):
         count = min(step, first.shape[1] - start)
         call = {wire: sequence[wire].narrow(axes.get(wire, 1), start, count) for wire in sequence.keys() & wires.inputs}
-        if index is not None:
-            call |= _mask_and_past(caches, count, wiring.decoder.window_of(index), first.device)
+        if caches:
+            call |= _mask_and_past(caches, count, wires.window, first.device)
         call |= zip(wires.outputs, section(*(call[wire] for wire in wires.inputs)), strict=True)
         for cache in caches:
-            cache.append(call[cache.store.new], count)
+            cache.append(call[cache.state.new], count)
         for wire, rows in parts.items():
             rows.append(call[wire])
     return {wire: torch.cat(rows, axes.get(wire, 1)) for wire, rows in parts.items()}
@@ -93,10 +91,8 @@ def run_section(
 
 def first_call_inputs(wiring: Wiring, name: str, tokens: int, device: str) -> dict[str, Tensor]:
     """What a section reads besides other sections' outputs, when nothing is cached."""
-    index = layer_index(name)
-    if index is None:
-        return {}
-    return _mask_and_past(empty_caches(wiring, name, 0, device), tokens, wiring.decoder.window_of(index), device)
+    caches = empty_caches(wiring, name, 0, device)
+    return _mask_and_past(caches, tokens, wiring.sections[name].window, device) if caches else {}
 
 
 def _mask_and_past(
@@ -104,7 +100,7 @@ def _mask_and_past(
 ) -> dict[str, Tensor]:
     filled = caches[0].filled
     mask = _mask(tokens, filled, window, device)
-    return {MASK: mask, WINDOW_MASK: mask} | {cache.store.past: cache.past(filled) for cache in caches}
+    return {MASK: mask, WINDOW_MASK: mask} | {cache.state.past: cache.past(filled) for cache in caches}
 
 
 @functools.lru_cache(8)

@@ -1,26 +1,28 @@
-"""How a decoder's sections are connected: each tensor between them is a wire with a name.
+"""A decoder as typed sections, and the named tensors (wires) between them.
 
-Calibration, the simulation and lowering all follow this one description.
+Calibration, the simulation and lowering all follow this one description. It is plain data, which a quantized model
+stores, so that nothing after quantization asks transformers what the model is.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qexport.models.sections import Decoder, layer_index, token_input_name
+from qexport.files.schema import Record
 
 TOKENS, POSITIONS, LOGITS = "tokens", "positions", "logits"
 MASK, WINDOW_MASK = "mask", "window_mask"
 KEYS, VALUES, HISTORY = "keys", "values", "history"
 
 
-class Store(NamedTuple):
+class State(NamedTuple):
     """What a layer keeps of each token: its keys or values, or the inputs of its convolution."""
 
     kind: str
-    layer: int
+    layer: int  # that computes it; later layers may read it too
     heads: int
     size: int
     reach: int | None = None  # how many tokens back the layer reads; None: all, under a mask
@@ -42,71 +44,85 @@ class Store(NamedTuple):
         return (1, self.heads, self.size, tokens) if self.kind == KEYS else (1, self.heads, tokens, self.size)
 
 
-class Wires(NamedTuple):
-    inputs: list[str]  # in the order of the section's arguments
+class Section(Record):
+    kind: Literal["embedding", "rope", "layer", "head"]
+    inputs: list[str]  # in the order of its arguments
     outputs: list[str]
+    width: int  # of its outputs, those of its state aside
+    state: list[State] = []  # that it reads
+    window: int | None = None  # of sliding attention
+
+    @property
+    def is_lookup(self) -> bool:
+        """Whether it only gathers rows by token or position, which any shard can do again."""
+        return self.kind in ("embedding", "rope")
+
+
+class Wiring:
+    def __init__(self, sections: Mapping[str, Section], context: int, window: int | None) -> None:
+        """`sections` are in the order in which they run. `window` is that of the window mask."""
+        self.sections, self.context, self.window = dict(sections), context, window
+        self.producers = {wire: name for name, section in sections.items() for wire in section.outputs}
+        self.layers = [name for name, section in sections.items() if section.kind == "layer"]
+        self.vocabulary = sections["head"].width
+
+    @functools.cached_property
+    def states(self) -> list[State]:
+        """In the order in which they are computed."""
+        return list(dict.fromkeys(state for section in self.sections.values() for state in section.state))
+
+    def read_after(self, section: str) -> set[str]:
+        names = list(self.sections)
+        return {wire for name in names[names.index(section) + 1 :] for wire in self.sections[name].inputs}
+
+    def excerpt(self, layers: Collection[str]) -> "Wiring":
+        """Only these layers, with their lookups and the head. What the others would give them is an input."""
+        read = {wire for name in layers for wire in self.sections[name].inputs}
+        kept = {
+            name: section
+            for name, section in self.sections.items()
+            if name in layers or section.kind == "head" or (section.is_lookup and read.intersection(section.outputs))
+        }
+        return Wiring(kept, self.context, self.window)
+
+    @property
+    def open_inputs(self) -> list[str]:
+        """What an excerpt reads of the layers that it lacks."""
+        given = {TOKENS, POSITIONS, MASK, WINDOW_MASK, *(state.past for state in self.states), *self.producers}
+        read = (wire for section in self.sections.values() for wire in section.inputs)
+        return [wire for wire in dict.fromkeys(read) if wire not in given]
+
+    @property
+    def open_outputs(self) -> list[str]:
+        """The hidden states that an excerpt computes for the layers that it lacks."""
+        hidden = {name: self.sections[name].outputs[0] for name in self.layers}
+        return [wire for name, wire in hidden.items() if wire not in self.read_after(name)]
+
+    def example_inputs(self, name: str, tokens: int, cached: int) -> tuple[Tensor, ...]:
+        section = self.sections[name]
+        if section.is_lookup:
+            return (torch.zeros(1, tokens, dtype=torch.int32),)
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys((MASK, WINDOW_MASK), (1, 1, tokens, cached + tokens))
+        for state in section.state:
+            shapes |= {state.past: state.shape(state.reach or cached), state.new: state.shape(tokens)}
+        return tuple(
+            torch.zeros(shapes.get(wire) or (1, tokens, self.sections[self.producers[wire]].width))
+            for wire in section.inputs
+        )
+
+
+def layer_name(index: int) -> str:
+    return f"layers.{index}"
+
+
+def layer_index(name: str) -> int | None:
+    return int(name.removeprefix("layers.")) if name.startswith("layers.") else None
 
 
 def hidden_after(layer: int) -> str:
     return f"hidden_{layer}" if layer >= 0 else "embedded"
 
 
-class Wiring:
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder = decoder
-        self.sections = {name: self._wires(name) for name in decoder.section_names}
-        self.producers = {wire: name for name, wires in self.sections.items() for wire in wires.outputs}
-
-    def stores_of(self, index: int) -> list[Store]:
-        """Those that a layer reads. They may be an earlier layer's."""
-        decoder = self.decoder
-        if reach := decoder.reach_of(index):
-            return [Store(HISTORY, index, 1, decoder.width, reach)]
-        return [Store(kind, decoder.cache_owner(index), *decoder.head_shape(index)) for kind in (KEYS, VALUES)]
-
-    @functools.cached_property
-    def stores(self) -> list[Store]:
-        """All of them, in the order in which they are computed."""
-        return [store for index in range(self.decoder.depth) for store in self.stores_of(index) if store.layer == index]
-
-    def is_lookup(self, section: str) -> bool:
-        """Whether it only gathers rows by token or position, which any shard can do again."""
-        return self.sections[section].inputs in ([TOKENS], [POSITIONS])
-
-    def read_after(self, section: str) -> set[str]:
-        names = list(self.sections)
-        return {wire for name in names[names.index(section) + 1 :] for wire in self.sections[name].inputs}
-
-    def example_inputs(self, name: str, tokens: int, slots: int) -> tuple[Tensor, ...]:
-        if self.is_lookup(name):
-            return (torch.zeros(1, tokens, dtype=torch.int32),)
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys((MASK, WINDOW_MASK), (1, 1, tokens, slots + tokens))
-        for store in self.stores:
-            shapes |= {store.past: store.shape(store.reach or slots), store.new: store.shape(tokens)}
-        return tuple(
-            torch.zeros(shapes.get(wire) or (1, tokens, self._width(wire))) for wire in self.sections[name].inputs
-        )
-
-    def _width(self, wire: str) -> int:
-        section = self.producers[wire]
-        if section in self.decoder.ropes:
-            return int(self.decoder.section(section).angles.shape[1] // 2)
-        return int(self.decoder.token_input_width if section == wire else self.decoder.width)
-
-    def _wires(self, name: str) -> Wires:
-        decoder, index = self.decoder, layer_index(name)
-        if name == "embedding":
-            return Wires([TOKENS], [hidden_after(-1)])
-        if name == "head":
-            return Wires([hidden_after(decoder.depth - 1)], [LOGITS])
-        if name.startswith("embedding."):
-            return Wires([TOKENS], [name])
-        if index is None:
-            return Wires([POSITIONS], [f"{name}.cos", f"{name}.sin"])
-        stores, rope, inputs = self.stores_of(index), decoder.rope_of(index), [hidden_after(index - 1)]
-        if not decoder.reach_of(index):
-            inputs += [WINDOW_MASK if decoder.window_of(index) else MASK, f"{rope}.cos", f"{rope}.sin"]
-        inputs += [store.past for store in stores] + [store.new for store in stores if store.layer != index]
-        if decoder.token_input_width:
-            inputs.append(token_input_name(index))
-        return Wires(inputs, [hidden_after(index), *(store.new for store in stores if store.layer == index)])
+def stored_name(attribute: str) -> str:
+    """What a section's weight or constant is called once quantized, such as `mlp.up_proj`."""
+    return attribute.removeprefix("layer.").removesuffix(".weight")

@@ -54,8 +54,6 @@ def _measure(
     return Measurement(quality=answered, warnings=unseen.warnings)
 
 
-def judge_quality(stages: Stages, plan: Plan, quantized: Entry, measured: Measurement) -> Quality:
-    stages.warnings += [warning for warning in measured.warnings if warning not in stages.warnings]
+def judge_quality(plan: Plan, quantized: Entry, measured: Quality) -> None:
     advise = partial(advice, read_header(quantized.folder / QUANTIZED), plan.recipe_details, find_soc(plan.soc))
-    stages.warnings += quality.judge(measured.quality, plan.max_kl, advise)
-    return measured.quality
+    quality.judge(measured, plan.max_kl, advise)

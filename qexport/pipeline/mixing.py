@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from qexport.bundle.manifest import ChosenMix
+from qexport.bundle.manifest import QUANTIZED, ChosenMix
 from qexport.events import Advance, Notice
 from qexport.host.isolation import keep_freed_memory
 from qexport.pipeline.checkpoint import Checkpoint
-from qexport.pipeline.compilation import Compiling
 from qexport.pipeline.measurement import measuring
 from qexport.pipeline.quantization import finished_quantization
 from qexport.pipeline.stages import Stages
@@ -22,6 +21,8 @@ from qexport.quantize.text import Corpus
 ATTEMPTS = 5
 # A miss costs another rounding, so each attempt aims at these shares of the limits.
 KL_SHARE, SIZE_SHARE = 0.9, 0.998
+
+FileBytes = Callable[[Plan, Path], int]  # compiles a quantized model, and returns the file's size
 
 
 def find_sensitivities(stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus) -> Sensitivities:
@@ -40,7 +41,12 @@ def _measure(plan: Plan, checkpoint: Checkpoint, corpus: Corpus, advance: Advanc
 
 
 def choose_mix(
-    stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus, tokenizer: Path, stop_tokens: list[int]
+    stages: Stages,
+    plan: Plan,
+    checkpoint: Checkpoint,
+    corpus: Corpus,
+    tokenizer_bytes: int,
+    real_bytes: FileBytes | None,
 ) -> tuple[Plan, ChosenMix]:
     """The plan with its recipe. What was tried is in the cache, and the export's own gates have the last word."""
     sensitivities = find_sensitivities(stages, plan, checkpoint, corpus)
@@ -48,11 +54,10 @@ def choose_mix(
 
     def file_bytes(mix: Mix) -> tuple[float, float]:
         trial = with_mix(plan, mix.recipe)
+        if real_bytes is None:
+            return trial.estimates.file_bytes, trial.estimates.file_bytes
         quantized, _ = finished_quantization(stages, trial, checkpoint, corpus)
-        compiling = Compiling(stages, trial, quantized, stop_tokens)
-        stages.finish([compiling.file])
-        compiling.clean_up()
-        return trial.estimates.file_bytes, compiling.program.stat().st_size
+        return trial.estimates.file_bytes, real_bytes(trial, quantized.folder / QUANTIZED)
 
     def kl(mix: Mix) -> tuple[float, float]:
         if not plan.verify:
@@ -66,8 +71,7 @@ def choose_mix(
         mix = _settle(stages, chooser.fastest_within, kl, plan.max_kl, KL_SHARE)
         aim = f"the fastest under a KL of {plan.max_kl:g}"
     else:
-        room = plan.max_size - sum(path.stat().st_size for path in tokenizer.rglob("*") if path.is_file())
-        mix = _settle(stages, chooser.closest_within, file_bytes, room, SIZE_SHARE)
+        mix = _settle(stages, chooser.closest_within, file_bytes, plan.max_size - tokenizer_bytes, SIZE_SHARE)
         aim = f"the closest to float in {plan.max_size:,} bytes"
     return with_mix(plan, mix.recipe), ChosenMix(aim=aim, predicted_kl=mix.predicted_kl)
 

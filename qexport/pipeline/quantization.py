@@ -9,7 +9,8 @@ from qexport.events import Advance, Listener, Notice, Progress, Reporter
 from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
 from qexport.models.placement import free_gpu_bytes, placed
-from qexport.models.sections import Decoder, layer_index
+from qexport.models.sections import Decoder
+from qexport.models.wiring import layer_index
 from qexport.pipeline.checkpoint import Checkpoint
 from qexport.pipeline.stages import Stages
 from qexport.pipeline.text import unseen_text

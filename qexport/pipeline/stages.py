@@ -11,7 +11,7 @@ from qexport.host.cache import RESULT, Entry, Model, digest
 from qexport.host.cores import cores
 from qexport.host.isolation import run_in_fork
 from qexport.host.memory import free_memory
-from qexport.host.tasks import Task, needed_for, run_tasks
+from qexport.host.tasks import Task, needed_for, run_in_turn, run_tasks
 from qexport.host.versions import code_identity
 from qexport.models.threads import threads_per_op
 from qexport.pipeline.gpu import run_on_gpu
@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 class Pending(Task, Generic[Model]):
     entry: Entry
     model: type[Model]
+    scratch: bool = False  # kept only until what is made of it is in the cache, so that a kill loses none
 
     def result(self) -> Model:
         result = self.entry.read(RESULT, self.model)
@@ -31,9 +32,9 @@ class Pending(Task, Generic[Model]):
 
 
 class Stages:
-    def __init__(self, listener: Listener, memory: int = 0) -> None:
-        """`memory` is what tasks may take side by side."""
-        self.listener, self.memory = listener, memory
+    def __init__(self, listener: Listener, memory: int = 0, forks: bool = True) -> None:
+        """`memory` is what tasks may take side by side. A process that computes with torch has no `forks`."""
+        self.listener, self.memory, self.forks = listener, memory, forks
         self.warnings: list[str] = []
         self.seconds: dict[str, float] = {}
         self.entries: list[Entry] = []
@@ -45,9 +46,13 @@ class Stages:
     def run(self, name: str, work: Callable[[Reporter], Result], device: str = "cpu") -> Result:
         began = time.monotonic()
         with stage(self.listener, name) as advance:
-            result = run_in_fork(f'"{name}"', lambda: _on_device(work, advance, device))
+            result = self.aside(f'"{name}"', lambda: _on_device(work, advance, device))
         self._took(name, began)
         return result
+
+    def aside(self, what: str, work: Callable[[], Result]) -> Result:
+        """For work that is too short to show as a stage."""
+        return run_in_fork(what, work) if self.forks else work()
 
     def result_of(self, pending: Pending[Model]) -> Model:
         self.finish([pending])
@@ -81,7 +86,7 @@ class Stages:
         totals = collections.Counter(task.stage for task in tasks)
         for name in dict.fromkeys(goal.stage for goal in goals if goal.stage not in totals):
             self.listener(Progress(name, finished=True, cached=True))
-        for task in run_tasks(tasks, cores(), min(self.memory, free_memory())):
+        for task in run_tasks(tasks, cores(), min(self.memory, free_memory())) if self.forks else run_in_turn(tasks):
             name, done = task.stage, sum(other.done for other in tasks if other.stage == task.stage)
             if name not in began:
                 began[name] = time.monotonic()
@@ -91,6 +96,10 @@ class Stages:
                 self.listener(Progress(name, finished=True))
             elif task.done:
                 self.listener(Progress(name, done, totals[name]))
+        for earlier in (earlier for goal in goals for earlier in goal.after):
+            if isinstance(earlier, Pending) and earlier.scratch:
+                with earlier.entry.lock:
+                    earlier.entry.remove()
 
     def _took(self, name: str, began: float) -> None:
         self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - began, 1)

@@ -4,41 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from qexport import runner
-from qexport.artifact.model import QuantizedModel
 from qexport.bundle.android import module_obstacle
 from qexport.bundle.describe import EXAMPLE_PROMPT, prompt_bytes
 from qexport.bundle.runner_setup import RunnerSetup
 from qexport.errors import GateError
-from qexport.host.isolation import run_in_fork
 from qexport.models import runner_prompt, runtime_tokenizer, tokenizer_json
 from qexport.models.android_tokenizer import save_for_android, setup_for_generic_module
 from qexport.models.runtime_tokenizer import SENTENCEPIECE, TOKENIZER, misread_sample, save_for_runner
 from qexport.models.stop_check import check_stops, require_stops
 from qexport.models.tokenizer import Tokenizer
-from qexport.pipeline.checkpoint import Checkpoint
-from qexport.pipeline.stages import Stages
-from qexport.plan.plan import Plan
+from qexport.plan.plan import BundlePlan
 
 EXAMPLE_FILE, EXAMPLE_TEXT_FILE = "hello.bin", "hello.txt"
 RUNNER = "The runner"
 OLDEST_WITHOUT_FORCED_BOS = "1.2"  # the tokenizer library of 1.1 puts a BOS before every prompt that is text
 
 
-def ship_tokenizer(stages: Stages, plan: Plan, checkpoint: Checkpoint, folder: Path) -> RunnerSetup:
-    """It needs no other stage."""
-    setup, warnings = stages.run(
-        "Check the tokenizer", lambda advance: write_tokenizer(plan, checkpoint.tokenizer(), folder)
-    )
-    stages.warnings += warnings
-    return setup
-
-
-def with_logits_scale(setup: RunnerSetup, quantized: Path) -> RunnerSetup:
-    scale = run_in_fork("logits' scale", lambda: QuantizedModel(quantized).logits.scale)
-    return setup.model_copy(update={"logits_scale": scale})
-
-
-def write_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) -> tuple[RunnerSetup, list[str]]:
+def write_tokenizer(plan: BundlePlan, tokenizer: Tokenizer, folder: Path) -> tuple[RunnerSetup, list[str]]:
     """Write the files into `folder`, or refuse a tokenizer that would fail on the device. Also returns warnings."""
     require_stops(tokenizer)
     write = _for_generic_runner if plan.layout == "generic" else _for_qnn_runner
@@ -51,7 +33,7 @@ def write_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) -> tuple[Run
     return setup, warnings
 
 
-def _for_qnn_runner(plan: Plan, tokenizer: Tokenizer, folder: Path) -> tuple[RunnerSetup, list[str]]:
+def _for_qnn_runner(plan: BundlePlan, tokenizer: Tokenizer, folder: Path) -> tuple[RunnerSetup, list[str]]:
     family, vocabulary = plan.architecture.family, plan.architecture.vocabulary
     version, same_text = runner_prompt.choose_version(tokenizer, family)
     row = runner_prompt.runner_prompts()[version]
@@ -92,7 +74,7 @@ def _for_qnn_runner(plan: Plan, tokenizer: Tokenizer, folder: Path) -> tuple[Run
     return setup, warnings
 
 
-def _for_generic_runner(plan: Plan, tokenizer: Tokenizer, folder: Path) -> tuple[RunnerSetup, list[str]]:
+def _for_generic_runner(plan: BundlePlan, tokenizer: Tokenizer, folder: Path) -> tuple[RunnerSetup, list[str]]:
     content = runtime_tokenizer.runtime_content(tokenizer, tokenizer.added_prefix)
     if content["model"]["type"] == "BPE":  # the runner samples among as many logits as the tokenizer has tokens
         content = tokenizer_json.within_vocabulary(content, plan.architecture.vocabulary)
@@ -125,7 +107,7 @@ def _ids_of_prompt(tokenizer: Tokenizer, device: Any, text: str) -> list[int]:
     return list(device.encode(tokenizer.prompt_text(text), 0, 0))
 
 
-def _oldest_runner(plan: Plan, content: tokenizer_json.Content, path: str, *others: str) -> str:
+def _oldest_runner(plan: BundlePlan, content: tokenizer_json.Content, path: str, *others: str) -> str:
     """The oldest release that reads the whole bundle. One that `--runtime` names must be among them."""
     for_tokenizer = plan.oldest_runner if path == SENTENCEPIECE else tokenizer_json.oldest_release(content)
     oldest = runner.latest(plan.oldest_runner, for_tokenizer, *others)

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
-from qexport.plan.checks import Check, checks_of
+from qexport.plan.checks import Check, planned_checks
 from qexport.plan.memory import Workload, shard_weights
+from qexport.quant_recipes.recipe import Recipe
 from qexport.runner import Target
 
 # Seconds of one core on the host that they were fitted on. The probes say how this one compares.
 PRODUCT_PROBE, CODE_PROBE = 0.002, 0.002
-START, TRACING = 22, 9  # the second for each method
+STARTUP_SECONDS = 22
+TRACE_SECONDS_PER_METHOD = 9
 PER_PRODUCT = 2.4e-11  # of a weight and a token
 PER_SCORE = 1.2e-8  # of attention, with its two products
 PER_ROUNDED_WEIGHT = 1.5e-7
@@ -46,17 +48,27 @@ def _seconds(work: Callable[[], object], times: int) -> float:
     return min(timeit.repeat(work, timer=time.perf_counter, number=times, repeat=15))
 
 
-def export_seconds(model: Architecture, target: Target, work: Workload, cores: int, side_by_side: float) -> int:
+def export_seconds(
+    model: Architecture, recipe: Recipe, target: Target, work: Workload, cores: int, side_by_side: float
+) -> int:
     """`side_by_side` is how many of the compiler's and the emulator's tasks the memory holds at once."""
     host, threads = slowness(), 1 + THREAD_SHARE * (cores - 1)
-    methods, report = len(target.methods), host.products * _report(model, work) if work.verify else 0
+    methods, report = len(target.methods), host.products * _report(model, work) if work.measures else 0
+    first = host.products * _quantizing(model, work) / threads if work.quantizes else 0
+    if not work.compiles:
+        return _rounded(host.code * STARTUP_SECONDS + first + report / cores)
     tasks = [methods * seconds for seconds in _compiling(model, target)]
-    for check in checks_of(target, model.weights) if work.verify else ():
-        tasks += [*([] if check.file == "model.pte" else _compiling(model, check.target)), _checking(model, check)]
+    for check in planned_checks(target, model, recipe) if work.verify else ():
+        twin = [] if check.file == "model.pte" else _compiling(model, check.target)
+        tasks += [*(len(check.methods) * seconds for seconds in twin), _checking(model, check)]
     alone = host.code * max(max(tasks), sum(tasks) / min(cores, side_by_side))
     later = max(alone, (host.code * sum(tasks) + report) / cores)
-    seconds = host.code * (START + TRACING * methods / min(methods, cores)) + later
-    return int(float(f"{seconds + host.products * _quantizing(model, work) / threads:.2g}"))
+    seconds = host.code * (STARTUP_SECONDS + TRACE_SECONDS_PER_METHOD * methods / min(methods, cores)) + later
+    return _rounded(first + seconds)
+
+
+def _rounded(seconds: float) -> int:
+    return int(float(f"{seconds:.2g}"))
 
 
 def _pass(model: Architecture, tokens: int, context: int) -> float:
@@ -86,5 +98,6 @@ def _compiling(model: Architecture, target: Target) -> list[float]:
 
 def _checking(model: Architecture, check: Check) -> float:
     own = model.model_copy(update={"layers": sum(check.target.shards)})
-    call = own.weights * (PER_EMULATED_WEIGHT + PER_EMULATED_PRODUCT * check.method.tokens)
-    return len(check.own_probes) * call + _pass(own, check.target.context, check.target.context)
+    tokens = sum(check.methods[-1 if probe.prefill else 0].tokens for probe in check.own_probes)
+    calls = own.weights * (PER_EMULATED_WEIGHT * len(check.own_probes) + PER_EMULATED_PRODUCT * tokens)
+    return calls + _pass(model, check.target.context, check.target.context)

@@ -12,11 +12,11 @@ from qexport.host.cache import cache_root
 from qexport.host.cores import cores
 from qexport.host.memory import LIMIT_VARIABLE, allowed_memory, free_memory, total_memory
 from qexport.plan import memory
-from qexport.plan.checks import checks_of
+from qexport.plan.checks import planned_checks
 from qexport.plan.duration import export_seconds
 from qexport.plan.estimates import Estimates, sizes_of
 from qexport.plan.memory import WORKER_BYTES, Workload
-from qexport.plan.plan import Plan
+from qexport.plan.plan import BundlePlan
 from qexport.plan.shards import with_shards
 from qexport.quant_recipes.recipe import Recipe
 from qexport.runner import Target
@@ -28,7 +28,7 @@ ROOM_PER_CORE = 0.55  # of the largest task; most have one method where that has
 def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> Estimates:
     sizes, tasks = sizes_of(model, recipe, target), _tasks(model, recipe, target, work)
     least = _least_memory(model, recipe, target, work)
-    report = memory.report_bytes(model, work) * work.verify
+    report = memory.report_bytes(model, work) * work.measures
     wanted = report + min(int(max(tasks) * max(1, ROOM_PER_CORE * cores())), sum(sorted(tasks)[-cores() :]))
     peak = max(least, min(WORKER_BYTES + wanted, allowed_memory()))
     side_by_side = max(1, (peak - WORKER_BYTES - report) * sum(tasks) / sum(task**2 for task in tasks))
@@ -39,33 +39,41 @@ def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload
         least_memory_bytes=least,
         compiler_memory_bytes=max(memory.compiler_bytes(model, recipe, target, len(target.methods))),
         # In the cache and in the bundle; for a while also the file's shards, and the twins with theirs.
-        disk_bytes=2 * (sizes.file_bytes + weights) + sizes.file_bytes + 2 * weights * work.verify,
-        seconds=export_seconds(model, target, work, cores(), side_by_side),
+        disk_bytes=2 * weights + (3 * sizes.file_bytes + 2 * weights * work.verify) * work.compiles,
+        seconds=export_seconds(model, recipe, target, work, cores(), side_by_side),
     )
 
 
 def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> list[int]:
     """The memory of each task of compiling and verifying."""
+    if not work.compiles:
+        return [memory.FORK_BYTES]
     tasks = [memory.tracing_bytes(model), *memory.compiler_bytes(model, recipe, target, len(target.methods))]
     if not work.verify:
         return tasks
-    for check in checks_of(target, model.weights):
-        twin = [] if check.file == "model.pte" else memory.compiler_bytes(model, recipe, check.target.twin(), 1)
+    for check in planned_checks(target, model, recipe):
+        twin = (
+            []
+            if check.file == "model.pte"
+            else memory.compiler_bytes(model, recipe, check.target.twin(), len(check.methods))
+        )
         tasks += [*twin, memory.check_bytes(model, recipe, check)]
     return tasks
 
 
 def _least_memory(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> int:
-    report = memory.report_bytes(model, work) * work.verify
-    return WORKER_BYTES + max(memory.quantizing_bytes(model, work), report, *_tasks(model, recipe, target, work))
+    report = memory.report_bytes(model, work) * work.measures
+    return WORKER_BYTES + max(
+        memory.quantizing_bytes(model, work) * work.quantizes, report, *_tasks(model, recipe, target, work)
+    )
 
 
-def check_memory(plan: Plan) -> None:
+def check_memory(plan: BundlePlan) -> None:
     if problem := _too_large(plan):
         raise InputError(problem)
 
 
-def host_warnings(plan: Plan) -> list[str]:
+def host_warnings(plan: BundlePlan) -> list[str]:
     """What this machine lacks, right now, for the plan."""
     warnings = []
     needed, free = plan.estimates.least_memory_bytes, free_memory()
@@ -80,7 +88,7 @@ def host_warnings(plan: Plan) -> list[str]:
     return warnings
 
 
-def _too_large(plan: Plan) -> str | None:
+def _too_large(plan: BundlePlan) -> str | None:
     needed, total = plan.estimates.least_memory_bytes, total_memory()
     if needed <= total:
         return None
@@ -102,7 +110,7 @@ class _Change(NamedTuple):
     work: dict[str, object]
 
 
-def _smaller_exports(plan: Plan) -> Iterator[tuple[str, int]]:
+def _smaller_exports(plan: BundlePlan) -> Iterator[tuple[str, int]]:
     """Sets of flags with the memory that they need, from the one that gives up least."""
     changes = list(_changes(plan))
     for picks in range(2 ** len(changes)):
@@ -117,18 +125,19 @@ def _smaller_exports(plan: Plan) -> Iterator[tuple[str, int]]:
             yield flags, _least_memory(plan.architecture, plan.recipe_details, target, work)
 
 
-def _changes(plan: Plan) -> Iterator[_Change]:
-    if plan.calib_tokens > 4 * SHORT_CONTEXT >= plan.context:
+def _changes(plan: BundlePlan) -> Iterator[_Change]:
+    work = plan.workload
+    if work.calib_tokens > 4 * SHORT_CONTEXT >= plan.context:
         yield _Change(f"--calib-tokens {4 * SHORT_CONTEXT}", {}, {"calib_tokens": 4 * SHORT_CONTEXT})
-    if plan.adapter:
+    if work.has_adapter:
         yield _Change("the adapter merged into the checkpoint beforehand", {}, {"has_adapter": False})
-    if plan.tune:
+    if work.tune:
         yield _Change("no --tune", {}, {"tune": None})
-    if plan.context > SHORT_CONTEXT:
-        tokens = min(plan.calib_tokens, 16 * SHORT_CONTEXT)
+    if work.quantizes and plan.context > SHORT_CONTEXT:
+        tokens = min(work.calib_tokens, 16 * SHORT_CONTEXT)
         shorter: dict[str, object] = {"context": SHORT_CONTEXT}
         yield _Change(f"--context {SHORT_CONTEXT}", shorter, shorter | {"calib_tokens": tokens})
-    if plan.prefill:
+    if work.compiles and plan.prefill:
         yield _Change("--mode kv", {"mode": "kv", "prefill": None, "lookahead": None, "weight_sharing": False}, {})
     if plan.verify and plan.architecture.tested:
         yield _Change("--no-verify", {}, {"verify": False})

@@ -29,6 +29,19 @@ class Workload(NamedTuple):
     chooses_mix: bool
     tune: int | None
     has_adapter: bool
+    compiles: bool = True
+
+    @classmethod
+    def of_compiling(cls, context: int, verify: bool) -> "Workload":
+        return cls(context, 0, 0, verify, False, None, False)
+
+    @property
+    def quantizes(self) -> bool:
+        return self.calib_tokens > 0
+
+    @property
+    def measures(self) -> bool:
+        return self.verify and self.quantizes
 
 
 def by_shard(sizes: list[int], shards: tuple[int, ...]) -> list[int]:
@@ -68,9 +81,11 @@ def linking_bytes(model: Architecture, recipe: Recipe, target: Target) -> int:
 def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
     """First the simulation, and then the emulator beside the calls' inputs."""
     target, methods = (
-        (check.target, len(check.target.methods)) if check.file == "model.pte" else (check.target.twin(), 1)
+        (check.target, len(check.target.methods))
+        if check.file == "model.pte"
+        else (check.target.twin(), len(check.methods))
     )
-    caches = (len(check.probes) + 1) * _cache_bytes(_first_layers(model, target), target.context)
+    caches = (len(check.probes) + 1) * _cache_bytes(model, target.context)
     logits = 4 * 4 * model.vocabulary * (target.prefill or 1) * any(probe.prefill for probe in check.probes)
     emulator = int(EMULATOR_BYTES_PER_FILE_BYTE * sum(_context_bytes(model, recipe, target, methods)))
     return FORK_BYTES + caches + logits + max(_simulation_bytes(model), emulator)

@@ -1,5 +1,8 @@
 """The file's methods: their lengths, and what the model and the runner allow."""
 
+import contextlib
+from typing import get_args
+
 from qexport import runner
 from qexport.checkpoints.architecture import Architecture
 from qexport.errors import InputError
@@ -40,6 +43,16 @@ def check_context(options: ExportOptions, model: Architecture) -> None:
         raise InputError(
             f"The context {options.context} is too long: {reason} {limit} tokens. Use --context {limit} or less{more}."
         )
+
+
+def with_fitting_layout(options: ExportOptions, model: Architecture) -> ExportOptions:
+    """A quantized model is for no runner yet, so it is planned for the first that can run it."""
+    for layout in get_args(runner.RunnerLayout):
+        with contextlib.suppress(InputError):
+            check_layout(changed := options.model_copy(update={"layout": layout}), model)
+            check_context(changed, model)
+            return changed
+    return options
 
 
 def choose_prefill(options: ExportOptions, model: Architecture) -> int | None:

@@ -23,9 +23,19 @@ Text = Annotated[
 Mode = Annotated[Literal["hybrid", "kv", "lookahead"], AnyCase]
 Device = Annotated[Literal["cpu", "cuda", "auto"], AnyCase]
 Size = Annotated[int, Field(gt=0), BeforeValidator(in_bytes)]
+Command = Annotated[Literal["export", "quantize", "compile"], AnyCase]
+# The options that only the other half has.
+REFUSED = {
+    "quantize": ("shards", "runtime", "emulator"),
+    "compile": (
+        *("recipe", "context", "calib", "calib_tokens", "eval_text", "eval_tokens"),
+        *("revision", "adapter", "max_kl", "tune", "device"),
+    ),
+}
 
 
 class ExportOptions(Settings):
+    command: Command = "export"
     model: Text
     soc: Text
     mode: Mode = "hybrid"

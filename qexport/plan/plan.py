@@ -1,45 +1,34 @@
 """A checked, frozen description of one export, and the identities under which its stages are cached."""
 
-import re
 import secrets
-from pathlib import Path
 
 from qexport import runner
 from qexport.checkpoints.architecture import Architecture
 from qexport.checkpoints.source import Adapter, Source
 from qexport.files.data import hub_data, public_name
 from qexport.host.cache import digest
-from qexport.host.versions import code_identity
+from qexport.host.versions import code_identity, compiler_identity
 from qexport.plan.estimates import Estimates
 from qexport.plan.memory import Workload
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.recipe import Recipe
 
+UNUSED = ("out", "force", "estimates", "speed", "notes", "warnings")  # by a fingerprint
 
-class Plan(runner.Target):
+
+class BundlePlan(runner.Target):
+    """What the second half needs to know, wherever the quantized model comes from."""
+
+    command: str = "export"
     model: str  # a Hub id or an absolute path
-    revision: str | None
-    adapter: Adapter | None
     architecture: Architecture
     htp: int
     recipe: str
     recipe_details: Recipe  # with the chip's choices filled in
-    chooses_mix: bool = False  # `--recipe auto`: until the export has measured the model, the details stand in
     kv_bits: int
     runtime: str | None
-    calib_file: str | None
-    calib_task: str | None  # an lm-eval task or a Hub data set; with neither, the default text
-    calib_tokens: int
-    eval_text: str | None  # a file, a folder or a Hub data set
-    # Of the data as it was planned: a digest of its content or, if the Hub told it, a data set's commit.
-    calib_identity: str | None = None
-    eval_identity: str | None = None
-    eval_tokens: int
     verify: bool
-    max_kl: float
     max_size: int | None = None  # bytes of all that goes to the device
-    tune: int | None = None  # tokens to distil on
-    device: str = "cpu"
     out: str
     force: bool
     estimates: Estimates
@@ -48,19 +37,49 @@ class Plan(runner.Target):
     warnings: list[str]
 
     @property
+    def workload(self) -> Workload:
+        return Workload.of_compiling(self.context, self.verify)
+
+
+class CompilePlan(BundlePlan):
+    model_identity: str  # of the folder as it was planned
+
+    def fingerprint(self) -> str:
+        """Equal for two plans whose bundles would be the same."""
+        return digest(compiler_identity(), self.model_dump(exclude={*UNUSED, "model"}))
+
+
+class Plan(BundlePlan):
+    """Of an export. For its first half alone, the target is what `auto` and the estimates go by."""
+
+    revision: str | None
+    adapter: Adapter | None
+    chooses_mix: bool = False  # `--recipe auto`: until the export has measured the model, the details stand in
+    calib_file: str | None
+    calib_task: str | None  # an lm-eval task or a Hub data set; with neither, the default text
+    calib_tokens: int
+    eval_text: str | None  # a file, a folder or a Hub data set
+    # Of the data as it was planned: a digest of its content or, if the Hub told it, a data set's commit.
+    calib_identity: str | None = None
+    eval_identity: str | None = None
+    eval_tokens: int
+    max_kl: float
+    tune: int | None = None  # tokens to distil on
+    device: str = "cpu"
+    model_notes: list[str] = []  # those of the notes that hold for any chip
+
+    @property
+    def compiles(self) -> bool:
+        return self.command != "quantize"
+
+    @property
     def source(self) -> Source:
         return Source(location=self.model, revision=self.revision)
 
     @property
-    def label(self) -> str:
-        """A readable name for the bundle's folder."""
-        name = f"{Path(self.model).name}-{self.soc}-{self.recipe}-{self.kind}"
-        return re.sub(r"[^\w.]+", "-", name).strip("-.")
-
-    @property
     def workload(self) -> Workload:
         sizes = self.context, self.calib_tokens, self.eval_tokens
-        return Workload(*sizes, self.verify, self.chooses_mix, self.tune, self.adapter is not None)
+        return Workload(*sizes, self.verify, self.chooses_mix, self.tune, self.adapter is not None, self.compiles)
 
     @property
     def calib_data(self) -> str | None:
@@ -94,9 +113,10 @@ class Plan(runner.Target):
 
     def fingerprint(self, weights_identity: str) -> str:
         """Equal for two plans whose bundles would be the same."""
-        unused = {"out", "force", "estimates", "speed", "notes", "warnings", "calib_file", "eval_text"}
+        unused = {*UNUSED, "model_notes", "calib_file", "eval_text"}
         names = [name and public_name(name) for name in (self.calib_file, self.eval_text)]
         sources = ((self.calib_task, self.calib_identity), (self.eval_text, self.eval_identity))
         # A data set whose commit is unknown may have changed, so no other plan is taken to be equal.
         unknown = any(hub_data(name or "") and not commit for name, commit in sources) and secrets.token_hex()
-        return digest(code_identity(), self.model_dump(exclude=unused), weights_identity, names, unknown)
+        code = compiler_identity() if self.compiles else code_identity()
+        return digest(code, self.model_dump(exclude=unused), weights_identity, names, unknown)

@@ -1,7 +1,9 @@
 """From options to a plan. It reads no weights and imports no torch, so mistakes show at once."""
 
 import contextlib
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from qexport import runner
@@ -14,10 +16,17 @@ from qexport.plan.device import device_warnings
 from qexport.plan.estimates import sizes_of
 from qexport.plan.host import estimate
 from qexport.plan.memory import Workload
-from qexport.plan.methods import LOOKAHEAD, check_context, check_layout, choose_prefill, method_notes
+from qexport.plan.methods import (
+    LOOKAHEAD,
+    check_context,
+    check_layout,
+    choose_prefill,
+    method_notes,
+    with_fitting_layout,
+)
 from qexport.plan.mistakes import Checks
 from qexport.plan.model import PlannedModel, plan_model
-from qexport.plan.options import ExportOptions
+from qexport.plan.options import REFUSED, ExportOptions
 from qexport.plan.plan import Plan
 from qexport.plan.shards import with_shards
 from qexport.plan.speed import modelled_speed
@@ -37,7 +46,6 @@ class _Settings(NamedTuple):
 
     soc: Soc
     recipe: Recipe
-    mask_rank: int
     texts: Texts
 
 
@@ -53,19 +61,37 @@ def try_plan(options: ExportOptions, checks: Checks) -> Plan | None:
     model = checks.run_on(options, "model", plan_model)
     if model is None:
         return None
-    checks.run("context", check_context, options, model.architecture)
-    checks.run("shards", _check_shards, options.shards, model.architecture)
-    checks.run("verify", _check_verified, options.verify, model.architecture)
-    prefill = checks.run("prefill", choose_prefill, options, model.architecture)
-    if settings:  # it reads the runtime
-        checks.run("layout", check_layout, options, model.architecture)
+    if options.command == "quantize" and "layout" not in options.model_fields_set:
+        options = with_fitting_layout(options, model.architecture)
+    prefill = check_target(options, model.architecture, checks, knows_runtime=settings is not None)
     if settings is None or checks.mistakes:
         return None
     # The size and the device's limits follow from everything else.
     return checks.run("model", _assemble, options, settings, model, prefill)
 
 
+def check_target(options: ExportOptions, model: Architecture, checks: Checks, knows_runtime: bool = True) -> int | None:
+    """Returns the tokens of a prefill call."""
+    checks.run("context", check_context, options, model)
+    checks.run("shards", _check_shards, options.shards, model)
+    checks.run("verify", _check_verified, options.verify, model)
+    prefill = checks.run("prefill", choose_prefill, options, model)
+    if knows_runtime:
+        checks.run("layout", check_layout, options, model)
+    return prefill
+
+
+def check_command(options: ExportOptions, checks: Checks) -> None:
+    def refuse(key: str) -> None:
+        other = "compile" if options.command == "quantize" else "quantize"
+        raise InputError(f"{key} is an option of {other} and export, and {options.command} has no use for it. Drop it.")
+
+    for key in options.model_fields_set.intersection(REFUSED.get(options.command, ())):
+        checks.run(key, refuse, key)
+
+
 def check_settings(options: ExportOptions, checks: Checks) -> _Settings | None:
+    check_command(options, checks)
     soc = checks.run("soc", find_soc, options.soc)
     recipe = checks.run("recipe", _recipe_for, soc, options.recipe) if soc else None
     if soc is None and options.recipe:
@@ -74,7 +100,7 @@ def check_settings(options: ExportOptions, checks: Checks) -> _Settings | None:
     texts = checks.run_on(options, "calib" if options.calib else "eval_text", plan_texts)
     if soc is None or recipe is None or mask_rank is None or texts is None:
         return None
-    return _Settings(soc, recipe, mask_rank, texts)
+    return _Settings(soc, recipe, texts)
 
 
 def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, prefill: int | None) -> Plan:
@@ -85,17 +111,23 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
     target = _target(options, settings, architecture, prefill)
     tokens = options.calib_tokens or _default_tokens(architecture, recipe, chooses_mix)
     tokens = -(-tokens // options.context) * options.context  # whole windows, so that late positions are reached
-    work = Workload(
-        options.context, tokens, options.eval_tokens, options.verify, chooses_mix, options.tune, bool(model.adapter)
-    )
+    sizes, compiles = (options.context, tokens, options.eval_tokens), options.command != "quantize"
+    work = Workload(*sizes, options.verify, chooses_mix, options.tune, bool(model.adapter), compiles)
     estimates = estimate(architecture, recipe, target, work)
     download = download_bytes(architecture, estimates.file_bytes)
     if options.max_size is not None and is_over_budget(options.max_size, download):
         raise over_budget(options.max_size, download, False, [*_alternatives(options, settings, architecture, prefill)])
-    plan = Plan(
+    blocks = [] if chooses_mix else sorted(set(_block_notes(architecture, recipe)))
+    hints = [auto.NOTE.format(recipe.summary)] if chooses_mix else _speed_notes(architecture, recipe, target)
+    warnings = [
+        *device_warnings(target, soc, architecture, recipe, options.runtime, estimates),
+        *budget_warnings(options.max_size, download),
+    ]
+    ending = (soc.name, recipe.name, target.kind) if compiles else (recipe.name, "quantized")
+    return Plan(
         **dict(target),
         **options.model_dump(
-            include={"runtime", "eval_tokens", "verify", "max_kl", "max_size", "tune", "device", "force"}
+            include={"command", "runtime", "eval_tokens", "verify", "max_kl", "max_size", "tune", "device", "force"}
         ),
         **settings.texts._asdict(),
         model=model.source.location,
@@ -108,38 +140,41 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
         chooses_mix=chooses_mix,
         kv_bits=recipe.kv_bits or soc.kv_bits,
         calib_tokens=tokens,
-        out="",
+        out=output_for(options, model.source.location, *ending),
         estimates=estimates,
         speed=modelled_speed(architecture, recipe, target),
-        notes=[
-            *model.notes,
-            *method_notes(target),
-            *([auto.NOTE.format(recipe.summary)] if chooses_mix else _recipe_notes(architecture, recipe, target)),
-        ],
-        warnings=[
-            *device_warnings(target, soc, architecture, recipe, options.runtime, estimates),
-            *budget_warnings(options.max_size, download),
-        ],
+        notes=[*model.notes, *(method_notes(target) if compiles else ()), *blocks, *hints],
+        model_notes=[*model.notes, *blocks],
+        warnings=warnings,
     )
-    return plan.model_copy(update={"out": str(output_path(options.out or plan.label))})
+
+
+def output_for(options: ExportOptions, model: str, *ending: str) -> str:
+    """`--out`, or else a readable name in the current folder."""
+    name = re.sub(r"[^\w.]+", "-", "-".join([Path(model).name, *ending])).strip("-.")
+    return str(output_path(options.out or name))
 
 
 def _target(options: ExportOptions, settings: _Settings, model: Architecture, prefill: int | None) -> runner.Target:
-    sharing = bool(prefill and settings.recipe.weight_sharing and not options.emulator)
+    return target_of(options, settings.soc, settings.recipe, model, prefill)
+
+
+def target_of(
+    options: ExportOptions, soc: Soc, recipe: Recipe, model: Architecture, prefill: int | None
+) -> runner.Target:
     whole = runner.Target(
-        soc=settings.soc.name,
+        soc=soc.name,
         mode=options.file_mode,
         layout=options.layout,
         lookahead=LOOKAHEAD if options.mode == "lookahead" else None,
         context=options.context,
         prefill=prefill,
-        weight_sharing=sharing,
+        weight_sharing=bool(prefill and recipe.weight_sharing and not options.emulator),
         emulator=options.emulator,
         shards=(model.layers,),
-        mask_rank=settings.mask_rank,
-        graph_revision=runner.GRAPH_REVISION,
+        mask_rank=runner.mask_rank(options.runtime),
     )
-    return with_shards(whole, model, settings.recipe, options.shards)
+    return with_shards(whole, model, recipe, options.shards)
 
 
 def _download(options: ExportOptions, settings: _Settings, model: Architecture, prefill: int | None) -> int:
@@ -190,10 +225,6 @@ def _single_methods(
         flags = "--layout generic --mode kv" if options.mode == "lookahead" else "--layout generic"
         yield flags, f"{price}, and the file is for {runner.PROGRAMS['generic']}", generic
     yield "--mode kv", f"{price}, and Android's stock module cannot load the file", kv
-
-
-def _recipe_notes(model: Architecture, recipe: Recipe, target: runner.Target) -> list[str]:
-    return [*sorted(set(_block_notes(model, recipe))), *_speed_notes(model, recipe, target)]
 
 
 def _speed_notes(model: Architecture, recipe: Recipe, target: runner.Target) -> Iterator[str]:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from qexport.artifact.encodings import QuantizedWeight
 from qexport.models.leaves import Projection
-from qexport.models.sections import stored_name
 from qexport.models.threads import in_threads
+from qexport.models.wiring import stored_name
 from qexport.quant_recipes.recipe import EIGHT_BITS, WeightFormat
 from qexport.quantize.rounding import is_too_coarse, round_weight
 from qexport.quantize.statistics import Statistics

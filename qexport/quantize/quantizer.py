@@ -10,26 +10,27 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from qexport.artifact.encodings import Encoding, QuantizedWeight
-from qexport.artifact.graph import StoredGraph
+from qexport.artifact.graph import EXAMPLE_SHAPE, FEW_TOKENS, StoredGraph
 from qexport.artifact.host import HostSection
-from qexport.artifact.model import EXAMPLE_SHAPE, FEW_TOKENS, R3_WEIGHT, QuantizedSection, join_sections, record_layer
+from qexport.artifact.model import R3_WEIGHT, TABLE, QuantizedSection, join_sections, saved_section
 from qexport.artifact.operands import exact_operands
 from qexport.artifact.prepared import OUTPUT
+from qexport.bundle.local_paths import without_paths
 from qexport.bundle.manifest import QUANTIZED
 from qexport.checkpoints.architecture import families, family_of
 from qexport.events import Advance
 from qexport.host.cache import Entry
 from qexport.models.layers import AttentionLayer, Gemma4Layer, Layer
 from qexport.models.leaves import hadamard
-from qexport.models.sections import Decoder, layer_index, projections, stored_name, with_shared_tensors
+from qexport.models.sections import Decoder, projections, with_shared_tensors
 from qexport.models.sink import find_sink
 from qexport.models.slots import head_call, run_section
 from qexport.models.threads import in_rounds, in_threads, threads_per_op
-from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, Wiring
+from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, layer_index, stored_name
 from qexport.quant_recipes.recipe import HEAD, Recipe, WeightFormat
 from qexport.quantize import folds
 from qexport.quantize.layer_weights import round_projections
-from qexport.quantize.multipliers import make_multipliers_exact
+from qexport.quantize.multipliers import fit_multipliers
 from qexport.quantize.ranges import Ranges
 from qexport.quantize.rounding import round_weight
 from qexport.quantize.statistics import Observation, Statistics
@@ -38,7 +39,9 @@ from qexport.quantize.statistics import Observation, Statistics
 R3_GAIN = 1.5
 # Logits vary little from text to text, and the head is the dearest section to run.
 HEAD_WINDOWS = 4
+PRIVATE_KEYS = ("_name_or_path", "auto_map")  # of a config: where it came from
 
+Encodings = dict[str, Encoding]
 Window = dict[str, Tensor]
 Stream = dict[str, Tensor]  # the wires that later sections read, with one more axis in front for the windows
 
@@ -64,21 +67,32 @@ def quantize_model(
     before_storing: Callable[[], None] = lambda: None,
 ) -> None:
     """Write QUANTIZED into a cache entry, going on from the last section that an earlier run finished."""
-    decoder = Decoder(decoder.model, decoder.context, decoder.depth, find_sink(decoder.model, windows))
+    decoder = Decoder(decoder.model, decoder.context, find_sink(decoder.model, windows))
     quantizer = SectionQuantizer(decoder, recipe, device)
     names = decoder.section_names
     done, stream = _resume(entry, names) or (0, {TOKENS: torch.tensor(windows)[:, None]})
     for index, name in list(enumerate(names))[done:]:
         advance(index, len(names))
-        section, stream = quantizer.quantize(name, {wire: rows.to(device) for wire, rows in stream.items()})
+        producer = decoder.wiring.producers.get(decoder.wiring.sections[name].inputs[0])
+        given = {"hidden": saved_section(entry.folder / producer).encodings[OUTPUT]} if producer else {}
+        section, stream = quantizer.quantize(name, {wire: rows.to(device) for wire, rows in stream.items()}, given)
         before_storing()
         with entry.writing(name) as path:
-            section.save(name, path)
+            section.save(name, decoder.wiring.sections[name], path)
         with entry.writing(f"{name}.stream") as path:
             save_file({wire: rows.cpu() for wire, rows in stream.items()}, path)
         entry.discard(f"{names[index - 1]}.stream")
+    config = without_paths(decoder.config.to_dict())
     with entry.writing(QUANTIZED) as path:
-        join_sections({name: entry.folder / name for name in names}, decoder, quantizer.kv_bits, path)
+        join_sections(
+            {name: entry.folder / name for name in names},
+            path,
+            config={key: value for key, value in config.items() if key not in PRIVATE_KEYS},
+            context=decoder.context,
+            window=decoder.window,
+            kv_bits=quantizer.kv_bits,
+            first_token_scale=decoder.sink and decoder.sink.model_dump(),
+        )
     for name in (*names, "head.stream"):
         entry.discard(name)
 
@@ -99,23 +113,24 @@ class SectionQuantizer:
         self.device = device
         # Torch loads its solvers for a GPU on their first use, and fails if that comes from several threads at once.
         torch.linalg.cholesky_ex(torch.ones(1, 1, device=device))
-        self.wiring = Wiring(decoder)
+        self.wiring = decoder.wiring
         self._by_position = {POSITIONS: torch.arange(decoder.context, dtype=torch.int32, device=device)[None]}
         for name in decoder.ropes:
             self._by_position |= self.run(name, decoder.section(name).to(device), {})
-        self._graphs: dict[Hashable, tuple[HostSection, StoredGraph | None]] = {}
+        self._graphs: dict[Hashable, tuple[HostSection, StoredGraph]] = {}
 
     def float_section(self, name: str, tokens: slice | Tensor = slice(None)) -> Any:
         return prepared_for_rounding(self.decoder, name, tokens, recipe=self.recipe).to(self.device)
 
-    def quantize(self, name: str, stream: Stream) -> tuple[QuantizedSection, Stream]:
+    def quantize(self, name: str, stream: Stream, given: Encodings) -> tuple[QuantizedSection, Stream]:
+        """`given` has the encoding of the hidden state that the section reads."""
         windows = [dict(zip(stream, rows, strict=True)) for rows in zip(*stream.values(), strict=True)]
         if name.startswith("embedding"):
             result, outputs = self._embedding(name, stream[TOKENS])
         elif name == "head":
-            result, outputs = self._head(name, windows)
+            result, outputs = self._head(name, windows, given)
         else:
-            result, outputs = self._whole(name, [{}] if name in self.decoder.ropes else windows)
+            result, outputs = self._whole(name, [{}] if name in self.decoder.ropes else windows, given)
         needed = self.wiring.read_after(name) - self._by_position.keys()
         return result, {wire: rows for wire, rows in (stream | outputs).items() if wire in needed}
 
@@ -129,9 +144,11 @@ class SectionQuantizer:
         # Any token can occur, so the range is the whole table's.
         encodings = {OUTPUT: Encoding.spanning(*map(float, torch.cat(bounds).aminmax()))}
         (wire,) = self.wiring.sections[name].outputs
-        return QuantizedSection({"table": table}, {}, encodings), {wire: table.look_up(tokens)}
+        result = self._with_constants(name, self.float_section(name, slice(FEW_TOKENS)), {TABLE: table}, {})
+        result.encodings = encodings
+        return result, {wire: table.look_up(tokens)}
 
-    def _head(self, name: str, windows: list[Window]) -> tuple[QuantizedSection, Stream]:
+    def _head(self, name: str, windows: list[Window], given: Encodings) -> tuple[QuantizedSection, Stream]:
         small, sample = self.float_section(name, slice(FEW_TOKENS)), self._sample(name, windows)
         statistics, form = self.observe(name, small, windows), self.recipe.head.fitted(self.decoder.width)
         feedback = statistics.feedback(HEAD, form.block) if statistics.with_hessians else None
@@ -144,9 +161,9 @@ class SectionQuantizer:
         parts, biases, logits = zip(*in_threads(round_piece, self.decoder.vocabulary_pieces), strict=True)
         whole = {} if biases[0] is None else {"lm_head.bias": torch.cat(biases)}
         result = self._with_constants(name, small, {HEAD: QuantizedWeight.stacked(parts)}, whole)
-        return result, self._calibrate(name, result, windows[:HEAD_WINDOWS], torch.cat(logits, -1))
+        return result, self._calibrate(name, result, windows[:HEAD_WINDOWS], torch.cat(logits, -1), given)
 
-    def _whole(self, name: str, windows: list[Window]) -> tuple[QuantizedSection, Stream]:
+    def _whole(self, name: str, windows: list[Window], given: Encodings) -> tuple[QuantizedSection, Stream]:
         section, weights = self.float_section(name), {}
         if isinstance(section, Layer):
             format_of = partial(self.recipe.format_of, layer=layer_index(name) or 0, depth=self.decoder.depth)
@@ -154,7 +171,7 @@ class SectionQuantizer:
         exact = self.run(name, section, self._sample(name, windows))[self.wiring.sections[name].outputs[0]]
         result = self._with_constants(name, section, weights, {})
         del section  # before the rounded weights take as much memory
-        return result, self._calibrate(name, result, windows, exact)
+        return result, self._calibrate(name, result, windows, exact, given)
 
     def observe(self, name: str, section: Any, windows: list[Window]) -> Statistics:
         """What a float section sees. It also gets the folds that depend on that."""
@@ -208,9 +225,9 @@ class SectionQuantizer:
         key = self.decoder.kinds[name], R3_WEIGHT in weights
         if key not in self._graphs:
             module = section if self.device == "cpu" else copy.deepcopy(section).cpu()
-            stored = record_layer(self.wiring, name, module) if isinstance(module, Layer) else None
+            stored = StoredGraph.record(module, self.wiring, name)
             examples = self.wiring.example_inputs(name, *EXAMPLE_SHAPE)
-            self._graphs[key] = HostSection(stored.module() if stored else module, examples, self.kv_bits), stored
+            self._graphs[key] = HostSection(stored.with_vocabulary(FEW_TOKENS).module(), examples, self.kv_bits), stored
         graph, stored = self._graphs[key]
         own = {
             stored_name(key): value for key, value in (*section.named_parameters(), *section.named_buffers())
@@ -223,7 +240,9 @@ class SectionQuantizer:
         sample, first = self._by_position | windows[0], self.wiring.sections[name].inputs[0]
         return sample | {first: sample[first][:, : head_call(self.decoder.vocabulary)]}
 
-    def _calibrate(self, name: str, result: QuantizedSection, windows: list[Window], exact: Tensor) -> Stream:
+    def _calibrate(
+        self, name: str, result: QuantizedSection, windows: list[Window], exact: Tensor, given: Encodings
+    ) -> Stream:
         """Observe ranges with the rounded weights in place. Returns the outputs that later sections read."""
         graph, _ = self._graphs[self.decoder.kinds[name], R3_WEIGHT in result.weights]
         operands, ranges = exact_operands(result, self.device), Ranges(name, graph.origins)
@@ -232,7 +251,7 @@ class SectionQuantizer:
         run = partial(self.run, name, lambda *inputs: graph.run(inputs, operands, ranges.observe), wanted=kept)
         outputs = in_threads(run, windows)
         result.encodings, result.mask_depth = ranges.encodings(self.kv_bits), ranges.mask_depth()
-        make_multipliers_exact(result, graph.products)
+        fit_multipliers(result, graph.products, given)
 
         rounded = self.run(name, lambda *inputs: graph.simulate(inputs, operands, result.encodings), sample)
         result.loss = float((rounded[wires.outputs[0]].sub_(exact).norm(dim=-1) / exact.norm(dim=-1)).nanmean())

@@ -14,6 +14,8 @@ from qexport.models.wiring import HISTORY
 HEADROOM = 1.5
 # A hidden score this far below the lowest visible one adds nothing to a softmax: e ** -24 is 4e-11.
 SOFTMAX_REACH = 24.0
+# The HTP's GELU is wrong once a step of its input is 4 or more. This keeps it at 1.
+GELU_REACH = 2.0**15
 # The HTP's lookup tables want these exact encodings.
 FIXED = {"sigmoid": Encoding(2.0**-16, 0), "softmax": Encoding(2.0**-16, 0), "tanh": Encoding(2.0**-15, 32768)}
 
@@ -51,7 +53,10 @@ class Ranges:
             bits = 16 if name == HISTORY else kv_bits
             low, high = self._range(name, HEADROOM if bits == 16 else 1.0)
             return Encoding.symmetric(max(-low, high), bits)
-        return Encoding.spanning(*self._range(name, 1.0 if origin.op == "constant" else HEADROOM))
+        low, high = self._range(name, 1.0 if origin.op == "constant" else HEADROOM)
+        if origin.feeds_gelu:
+            low, high = max(low, -GELU_REACH), min(high, GELU_REACH)
+        return Encoding.spanning(low, high)
 
     def _range(self, name: str, headroom: float) -> tuple[float, float]:
         seen = torch.stack(self._seen[name])

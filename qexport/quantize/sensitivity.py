@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from qexport.events import Advance
 from qexport.models.layers import AttentionLayer
 from qexport.models.leaves import Projection
-from qexport.models.sections import Decoder, layer_index, projections, with_shared_tensors
+from qexport.models.sections import Decoder, projections, with_shared_tensors
 from qexport.models.slots import head_call
 from qexport.models.threads import in_threads, threads_per_op
-from qexport.models.wiring import KEYS, TOKENS, VALUES
+from qexport.models.wiring import KEYS, TOKENS, VALUES, layer_index
 from qexport.plan.mix import Sensitivities, formats_for
 from qexport.quant_recipes.recipe import HEAD, Recipe
 from qexport.quantize.quantizer import SectionQuantizer
@@ -39,7 +39,7 @@ def measure_sensitivities(
 ) -> Sensitivities:
     pieces = short_windows(windows)
     length = len(pieces[0])
-    decoder = Decoder(decoder.model, length, decoder.depth)
+    decoder = Decoder(decoder.model, length)
     quantizer = SectionQuantizer(decoder, recipe.model_copy(update={"kv_bits": 8}), device)
     *body, head = [name for name in decoder.section_names if name not in decoder.ropes]
     backward = [head, *(name for name in reversed(body) if layer_index(name) is not None)]

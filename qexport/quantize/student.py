@@ -16,10 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from qexport.artifact.encodings import Encoding, QuantizedWeight
 from qexport.artifact.host import Operand, Rounding
 from qexport.artifact.model import QuantizedModel, QuantizedSection
-from qexport.models.sections import layer_index
 from qexport.models.slots import first_call_inputs
-from qexport.models.wiring import LOGITS, POSITIONS, TOKENS
-from qexport.quantize.multipliers import make_multipliers_exact
+from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, layer_index
+from qexport.quantize.multipliers import fit_multipliers
 
 CODE_RANGE = -8.49, 7.49  # all that rounds to 4 bits
 
@@ -39,14 +38,14 @@ def round_all(name: str, values: Tensor, encoding: Encoding) -> Tensor:
 
 
 def movable_codes(model: QuantizedModel) -> int:
-    layers = (model.section(name) for name in model.decoder.section_names if layer_index(name) is not None)
-    return sum(weight.codes.numel() for layer in layers for weight in layer.weights.values() if weight.bits == 4)
+    matrices = (matrix for name in model.wiring.layers for matrix in model.header.sections[name].projections.values())
+    return sum(matrix.rows * matrix.columns for matrix in matrices if matrix.bits == 4)
 
 
 class Student:
     def __init__(self, model: QuantizedModel, device: str, moves_codes: bool) -> None:
         self.model, self.device = model, device
-        self._sections = {name: model.section(name) for name in model.decoder.section_names}
+        self._sections = {name: model.section(name) for name in model.wiring.sections}
         self._graphs = {name: model.host_section(name) for name in self._sections}
         if moves_codes:  # then there is room for the whole model
             self._sections = {name: section.to(device) for name, section in self._sections.items()}
@@ -75,10 +74,10 @@ class Student:
         wiring, (count, length) = self.model.wiring, windows.shape
         positions = torch.arange(length, device=self.device).expand(count, -1)
         wires = {TOKENS: windows.int()[:, None], POSITIONS: positions.int()[:, None]}
-        for name, (reads, writes) in wiring.sections.items():
-            inputs = {wire: wires[wire] for wire in reads if wire in wires}
+        for name, section in wiring.sections.items():
+            inputs = {wire: wires[wire] for wire in section.inputs if wire in wires}
             outputs = checkpoint(self._run, name, inputs, length, rounding, use_reentrant=False)
-            wires |= zip(writes, outputs, strict=True)
+            wires |= zip(section.outputs, outputs, strict=True)
         return wires[LOGITS][:, 0]
 
     def _run(self, name: str, inputs: dict[str, Tensor], length: int, rounding: Rounding) -> tuple[Tensor, ...]:
@@ -122,6 +121,6 @@ class Student:
                 tuned = self._tuned((name, key), weight)
                 weights[key] = dataclasses.replace(tuned, codes=tuned.codes.to(weight.codes.dtype)).to("cpu")
             result = QuantizedSection(weights, encodings=dict(section.encodings))
-            make_multipliers_exact(result, self._graphs[name].products)
+            fit_multipliers(result, self._graphs[name].products, self.model.input_encodings(name))
             tensors |= result.tensors(name)
         save_file(tensors, path, safe_open(self.model.path, "pt").metadata())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from qexport.artifact.model import Header
 from qexport.host.cache import Entry, digest
-from qexport.models.sections import layer_index
+from qexport.models.wiring import layer_index
 from qexport.quant_recipes.recipe import EIGHT_BITS, Override, Recipe, WeightFormat
 from qexport.quant_recipes.socs import Soc
 

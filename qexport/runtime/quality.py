@@ -22,7 +22,6 @@ from qexport.runtime.session import FloatSession, Session
 from qexport.runtime.simulation import Simulation
 
 LOOP_TOKENS = 12
-HIGH_KL = 0.15
 POSITION_BAND = 512
 # Neighbouring tokens' errors are correlated, so the standard error is that of means over runs of this length.
 RUN = 32
@@ -48,7 +47,7 @@ def compare_simulation(
     reference: FloatSession, simulation: Simulation, passages: list[Passage], text: str, advance: Advance
 ) -> Quality:
     """As `compare` with the simulation's session, but a layer at a time and on every core."""
-    head, step = simulation.section("head"), head_call(simulation.model.decoder.vocabulary)
+    head, step = simulation.section("head"), head_call(simulation.model.wiring.vocabulary)
 
     def score(item: tuple[Passage, dict[str, Tensor]]) -> Tensor:
         (tokens, scored), (states,), own = item[0], item[1].values(), copy.copy(reference)
@@ -116,19 +115,27 @@ def with_answers(
     tokenizer: Tokenizer,
     prompts: list[Prompt],
 ) -> Quality:
-    """Answer each prompt that leaves room for a loop to show."""
-    prompts = [prompt for prompt in prompts if len(prompt.tokens) + LOOP_TOKENS <= reference.context]
+    """Answer each prompt. One that leaves no room for a loop to show loses its start."""
+    room = reference.context - LOOP_TOKENS
+    prompts = [prompt._replace(tokens=prompt.tokens[-room:]) for prompt in prompts]
     asked, stops = [prompt.tokens for prompt in prompts], set(tokenizer.stop_tokens())
     exact, rounded = (
         samples.answers(step, asked, reference.context, stops)
         for step in (samples.float_steps(reference, asked), samples.simulated_steps(simulation, asked))
     )
+    limits = [samples.answer_limit(prompt, reference.context) for prompt in asked]
     answers = [
-        Answer(prompt=prompt.text, float_answer=shown(tokenizer, first), quantized_answer=shown(tokenizer, second))
-        for prompt, first, second in zip(prompts, exact, rounded, strict=True)
+        Answer(
+            prompt=prompt.text,
+            float_answer=shown(tokenizer, first),
+            quantized_answer=shown(tokenizer, second),
+            float_cut=len(first) == limit,
+            quantized_cut=len(second) == limit,
+        )
+        for prompt, first, second, limit in zip(prompts, exact, rounded, limits, strict=True)
     ]
-    loops = any(is_loop(second) and not is_loop(first) for first, second in zip(exact, rounded, strict=True))
-    return quality.model_copy(update={"answers": answers, "loops": loops})
+    looping = sum(is_loop(second) and not is_loop(first) for first, second in zip(exact, rounded, strict=True))
+    return quality.model_copy(update={"answers": answers, "loops": 2 * looping > len(answers)})
 
 
 def is_loop(tokens: list[int]) -> bool:
@@ -140,25 +147,16 @@ def is_loop(tokens: list[int]) -> bool:
     return False
 
 
-def judge(quality: Quality, max_kl: float, advise: Callable[[], Advice]) -> list[str]:
-    """Raise for a broken model; return the warnings for a doubtful one."""
+def judge(quality: Quality, max_kl: float, advise: Callable[[], Advice]) -> None:
+    """Raise for a model that is too far from float, or whose answers mostly loop."""
     if not quality.kl <= max_kl:
-        advice = advise()
-        raise GateError(
-            f"The quantized model is too far from float: its KL on {quality.text} is {quality.kl:.3g}, and --max-kl "
-            f"is {max_kl:g}. No bundle was written. {advice.text}",
-            figures={"max_kl": max_kl, "recipe_file": advice.file, **quality.model_dump(exclude={"answers", "loops"})},
-        )
-    warnings, faults = [], []
-    if quality.kl > HIGH_KL:
-        faults.append(f"its KL is {quality.kl:.3g}")
-    if quality.loops:
-        faults.append("it repeats itself where the float model does not")
-    if faults:
-        warnings.append(f"The quantized model is doubtful: {' and '.join(faults)}. {advise().text}")
-    if not quality.answers:
-        warnings.append(
-            "There are no sample answers, and the model was not checked for loops: in the chat template, no prompt "
-            f"leaves {LOOP_TOKENS} tokens of the context for an answer. Use a longer --context."
-        )
-    return warnings
+        fault = f"is too far from float: its KL on {quality.text} is {quality.kl:.3g}, and --max-kl is {max_kl:g}"
+    elif quality.loops:
+        fault = "repeats itself in most of its sample answers, where the float model does not"
+    else:
+        return
+    advice = advise()
+    raise GateError(
+        f"The quantized model {fault}. Nothing was written. {advice.text}",
+        figures={"max_kl": max_kl, "recipe_file": advice.file, **quality.model_dump(exclude={"answers"})},
+    )

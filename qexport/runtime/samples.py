@@ -13,8 +13,12 @@ ANSWER_TOKENS = 24
 Step = Callable[[list[list[int]]], list[int]]
 
 
+def answer_limit(prompt: list[int], context: int) -> int:
+    return min(ANSWER_TOKENS, context - len(prompt))
+
+
 def answers(step: Step, prompts: list[list[int]], context: int, stops: Collection[int]) -> list[list[int]]:
-    limits = [min(ANSWER_TOKENS, context - len(prompt)) for prompt in prompts]
+    limits = [answer_limit(prompt, context) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
     going, unread = set(range(len(prompts))), prompts
     while going:

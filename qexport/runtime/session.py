@@ -14,7 +14,7 @@ from qexport.models.slots import HOST_CALL, Slots, padded
 from qexport.models.wiring import LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
 from qexport.runner import Method
 
-# One call of a method, from its input wires to the logits and whatever it shows of the stores' new rows.
+# One call of a method, from its input wires to the logits and whatever it shows of the states' new rows.
 Call = Callable[[Method, Mapping[str, Tensor]], dict[str, Tensor]]
 
 
@@ -57,12 +57,12 @@ class RunnerSession:
         self.stride, self.columns = self.prefill.tokens, self.decode.context
         self.lookahead = interface.lookahead
         # A call needs columns of its own after the cache's, however few of its tokens count.
-        self.context = min(self.columns - self.decode.tokens + 1, self.model.decoder.context)
+        self.context = min(self.columns - self.decode.tokens + 1, self.model.wiring.context)
         self.reset()
 
     def reset(self) -> None:
         # The runner's unused slots hold the code 0, the lowest value there is, and only the mask hides them.
-        self.caches = [Slots(store, self.columns, fill=-math.inf) for store in self.model.wiring.stores]
+        self.caches = [Slots(state, self.columns, fill=-math.inf) for state in self.model.wiring.states]
         self.cached = 0
 
     @torch.no_grad()
@@ -87,22 +87,22 @@ class RunnerSession:
 
     def inputs(self, method: Method, tokens: list[int], parents: Sequence[int] | None = None) -> dict[str, Tensor]:
         """Those of the next call. The tokens follow each other, or their `parents`."""
-        decoder, length, hidden = self.model.decoder, method.tokens, -self.model.mask.span
+        wiring, length, hidden = self.model.wiring, method.tokens, -self.model.mask.span
         depths = torch.arange(length) if parents is None else ancestors(parents).sum(1) - 1
         wires = {
             TOKENS: padded(torch.tensor([tokens], dtype=torch.int32), length),
-            POSITIONS: (self.cached + depths).clamp(max=decoder.context - 1).int()[None],
+            POSITIONS: (self.cached + depths).clamp(max=wiring.context - 1).int()[None],
             MASK: additive_mask(length, self.columns, self.cached, None, hidden, parents),
-            WINDOW_MASK: additive_mask(length, self.columns, self.cached, decoder.window, hidden, parents),
+            WINDOW_MASK: additive_mask(length, self.columns, self.cached, wiring.window, hidden, parents),
         }
-        return wires | {cache.store.past: cache.past(self.columns - length) for cache in self.caches}
+        return wires | {cache.state.past: cache.past(self.columns - length) for cache in self.caches}
 
     def keep(self, results: Mapping[str, Tensor], rows: Sequence[int]) -> None:
         """Append those tokens of a call to the cache."""
         chosen = torch.tensor(rows, dtype=torch.int64)
         for cache in self.caches:
-            if cache.store.new in results:  # a file for the generic runner keeps them to itself
-                cache.append(results[cache.store.new].index_select(cache.store.axis, chosen), len(rows))
+            if cache.state.new in results:  # a file for the generic runner keeps them to itself
+                cache.append(results[cache.state.new].index_select(cache.state.axis, chosen), len(rows))
         self.cached += len(rows)
 
 

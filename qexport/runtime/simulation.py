@@ -16,7 +16,6 @@ from qexport.artifact.encodings import Encoding
 from qexport.artifact.host import ROUNDED_DOWN, Operands, snapped
 from qexport.artifact.model import QuantizedModel
 from qexport.artifact.operands import Grids, exact_operands, sum_grids, with_truncation
-from qexport.artifact.prepared import CACHE
 from qexport.htp.interface import Interface
 from qexport.models.slots import Slots, empty_caches, host_shape, run_section
 from qexport.models.threads import in_threads
@@ -48,7 +47,7 @@ class Simulation:
 
     def session(self, lookahead: Lookahead | None = None) -> RunnerSession:
         """A session in the call length that suits the host."""
-        tokens, columns = host_shape(self.model.decoder.context)
+        tokens, columns = host_shape(self.model.wiring.context)
         methods = [Method(DECODE, lookahead.tokens if lookahead else 1, columns), Method(PREFILL, tokens, columns)]
         own = copy.copy(self)
         own._resident = {} if self.model.weights <= RESIDENT_WEIGHTS else None
@@ -63,19 +62,20 @@ class Simulation:
     def __call__(self, method: Method, inputs: Mapping[str, Tensor]) -> Wires:
         return self.calls([inputs])[0]
 
-    def calls(self, inputs: Sequence[Mapping[str, Tensor]]) -> list[Wires]:
+    def calls(self, inputs: Sequence[Mapping[str, Tensor]], keep: Collection[str] = ()) -> list[Wires]:
         """Calls as the runner makes them, of any methods.
 
-        A call whose inputs hold the stores' new rows goes on with those, and still returns its own.
+        A call whose inputs hold the states' new rows goes on with those, and still returns its own.
         """
         wiring = self.model.wiring
         calls = [{name: tensor.to(self.device) for name, tensor in given.items()} for given in inputs]
         results: list[Wires] = [{} for _ in calls]
-        for name, (reads, writes) in wiring.sections.items():
-            run = partial(_call, self.section(name), reads, writes)
+        for name, section in wiring.sections.items():
+            run = partial(_call, self.section(name), section.inputs, section.outputs)
             for own, outputs in zip(results, in_threads(run, zip(calls, results, strict=True)), strict=True):
-                own.update(zip(writes, outputs, strict=True))
-        returned = (LOGITS, *(store.new for store in wiring.stores))
+                own.update(zip(section.outputs, outputs, strict=True))
+        new = (state.new for state in wiring.states if state.new in wiring.producers)
+        returned = (LOGITS, *new, *wiring.open_outputs, *keep)
         return [{wire: own[wire].cpu() for wire in returned} for own in results]
 
     def read(
@@ -85,7 +85,7 @@ class Simulation:
         wiring, streams = self.model.wiring, []
         for index, tokens in enumerate(sequences):
             positions = torch.arange(len(tokens), device=self.device) + (memories[index].length if memories else 0)
-            positions.clamp_(max=self.model.decoder.context - 1)  # one that is finished may be stepped with the others
+            positions.clamp_(max=self.model.wiring.context - 1)  # one that is finished may be stepped with the others
             streams.append({TOKENS: torch.tensor([tokens], device=self.device), POSITIONS: positions[None]})
         *body, _ = wiring.sections
         for name in body:
@@ -128,6 +128,5 @@ def _call(section: Section, reads: list[str], writes: list[str], call: tuple[Wir
 
 
 def _unrounded(name: str, values: Tensor, encoding: Encoding) -> Tensor:
-    if name in CACHE:
-        return encoding.clip(values)  # unused slots hold minus infinity
-    return snapped(name, values, encoding) if name.startswith(ROUNDED_DOWN) else values  # a known bias, and not noise
+    """Saturation is no noise, and the mask is only deep enough with it. Nor is the softmax's known bias."""
+    return snapped(name, values, encoding) if name.startswith(ROUNDED_DOWN) else encoding.clip(values)

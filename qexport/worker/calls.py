@@ -5,34 +5,42 @@ from pathlib import Path
 from typing import Any
 
 from qexport.bundle.generation import Decoding, Generation
-from qexport.bundle.manifest import Manifest
-from qexport.bundle.stored import Backend, Evaluation, StoredBundle
+from qexport.bundle.manifest import AnyManifest
+from qexport.bundle.stored import Backend, Evaluation, StoredBundle, StoredModel
 from qexport.bundle.verification import Verification
 from qexport.events import Event, Listener
 from qexport.files.conversations import Conversation, Message
 from qexport.host.cache import Entry
 from qexport.host.isolation import Request, importing_libraries
-from qexport.plan.plan import Plan
+from qexport.plan.plan import BundlePlan, Plan
 
 
 class NextTurn(Request):
     """The worker is ready for the user's turn. None ends the conversation."""
 
 
-def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
+def run_plan(plan: BundlePlan, folder: Path, listener: Listener) -> AnyManifest:
+    work: Callable[[Any, Path, Listener], AnyManifest]
     with importing_libraries():
-        from qexport.compile import export
         from qexport.worker.forking import only_forks_compute
+
+        if plan.command == "quantize":
+            from qexport.pipeline.first_half import quantize as work
+        elif plan.command == "compile":
+            from qexport.compile import compile_model as work
+        else:
+            from qexport.compile import export as work
     with only_forks_compute():
-        return export(plan, folder, listener)
+        return work(plan, folder, listener)
 
 
-def quantize(plan: Plan, listener: Listener) -> list[Entry]:
+def shared_stages(plan: Plan, listener: Listener) -> list[Entry]:
     with importing_libraries():
-        from qexport.compile import quantize
+        from qexport.pipeline.first_half import shared_stages
         from qexport.worker.forking import only_forks_compute
+
     with only_forks_compute():
-        return quantize(plan, listener)
+        return shared_stages(plan, listener)
 
 
 def probe(soc: str, listener: Listener) -> None:
@@ -42,7 +50,7 @@ def probe(soc: str, listener: Listener) -> None:
 
 
 def generate(
-    bundle: StoredBundle,
+    bundle: StoredModel,
     backend: Backend,
     request: str | Conversation,
     decoding: Decoding,
@@ -55,7 +63,7 @@ def generate(
 
 
 def chat(
-    bundle: StoredBundle,
+    bundle: StoredModel,
     backend: Backend,
     start: Conversation,
     decoding: Decoding,
@@ -67,7 +75,7 @@ def chat(
 
 
 def evaluate(
-    bundle: StoredBundle,
+    bundle: StoredModel,
     backend: Backend,
     text: str | None,
     tokens: int,
@@ -82,8 +90,10 @@ def evaluate(
 
 def verify(bundle: StoredBundle, listener: Listener) -> Verification:
     with importing_libraries():
-        from qexport.worker.use import verify
-    return verify(bundle, listener)
+        from qexport.worker.emulation import verify
+        from qexport.worker.forking import only_forks_compute
+    with only_forks_compute():
+        return verify(bundle, listener)
 
 
 def check_data(plans: list[Plan], listener: Listener) -> list[list[str]]:

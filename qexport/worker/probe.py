@@ -6,47 +6,47 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from qexport.artifact.model import QuantizedModel
-from qexport.bundle.manifest import PROGRAM, QUANTIZED
+from qexport.bundle.manifest import QUANTIZED
+from qexport.checkpoints.architecture import read_architecture
 from qexport.events import Advance, Listener
-from qexport.host import sdk
 from qexport.host.cache import Entry, digest
-from qexport.htp.emulator import Emulator
-from qexport.htp.interface import Interface
-from qexport.htp.lower import lower
 from qexport.models.sections import Decoder
+from qexport.pipeline.compilation import Compiler
 from qexport.pipeline.stages import Stages
 from qexport.quant_recipes.recipe import built_in_recipes
 from qexport.quantize.quantizer import quantize_model
 from qexport.runner import Target
-from qexport.runtime.comparison import compare
 from qexport.worker.forking import only_forks_compute
 
 CONTEXT = 16
-SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 32}
+SHAPE = {
+    "model_type": "llama",
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 1,
+    "num_hidden_layers": 1,
+    "vocab_size": 32,
+}
 
 
 def compile_and_run(soc: str, listener: Listener) -> None:
     target = Target(
         soc=soc, mode="kv", context=CONTEXT, prefill=None, weight_sharing=False, emulator=True, shards=(1,), mask_rank=4
     )
-    tokens = list(range(CONTEXT))
+    tokens, recipe = list(range(CONTEXT)), built_in_recipes()["16a8w"].model_copy(update={"kv_bits": 16})
 
     def quantize(advance: Advance) -> None:
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SHAPE)).eval()
-        recipe = built_in_recipes()["16a8w"].model_copy(update={"kv_bits": 16})
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPE)).eval()
         quantize_model(Decoder(model, CONTEXT), [tokens], recipe, entry, advance)
-
-    def compile_and_compare(advance: Advance) -> None:
-        sdk.activate()
-        interface, program = Interface.of(QuantizedModel(entry.folder / QUANTIZED), target), entry.folder / PROGRAM
-        lower(interface, target, program, advance)
-        compare(Emulator(program, interface), interface, tokens, "model.pte")
 
     stages, entry = Stages(listener), Entry("probe", digest(os.urandom(16).hex()))
     try:
         with only_forks_compute():
             stages.run("Quantize", quantize)
-            stages.run(f"Compile for {soc}", compile_and_compare)
+            model, architecture = QuantizedModel(entry.folder / QUANTIZED), read_architecture(SHAPE, "probe")
+            compiler = Compiler(stages, model, target, [], architecture, recipe)
+            compiler.verify(compiler.program(entry.key), tokens)
     finally:
-        entry.remove()
+        for made in (entry, *stages.entries):
+            made.remove()

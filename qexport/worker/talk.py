@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from qexport.bundle.generation import Decoding, Generation
+from qexport.bundle.manifest import Manifest
 from qexport.bundle.runner_setup import RunnerSetup
-from qexport.bundle.stored import Backend, StoredBundle
+from qexport.bundle.stored import Backend, StoredModel
 from qexport.errors import InputError
 from qexport.events import Listener, Notice
 from qexport.files.conversations import Conversation, Message
@@ -16,7 +17,7 @@ from qexport.worker.use import open_session, open_tokenizer
 
 
 def generate(
-    bundle: StoredBundle,
+    bundle: StoredModel,
     backend: Backend,
     request: str | Conversation,
     decoding: Decoding,
@@ -38,7 +39,7 @@ def generate(
 
 
 def chat(
-    bundle: StoredBundle,
+    bundle: StoredModel,
     backend: Backend,
     start: Conversation,
     turns: Iterable[str],
@@ -47,14 +48,14 @@ def chat(
 ) -> list[Message]:
     """Answer each turn, and return the whole conversation."""
     tokenizer, longest = open_tokenizer(bundle), bundle.manifest.settings.longest_prompt
-    trial = Conversation(messages=[*start.messages, {"role": "user", "content": "Hi"}], tools=start.tools)
+    trial = start.with_messages([*start.messages, {"role": "user", "content": "Hi"}])
     for warning in template_warnings(tokenizer, [trial]):
         listener(Notice(warning))
     speaker = _speaker(bundle, backend, tokenizer, decoding)
     transcript, remembered = list(start.messages), start
     for turn in turns:
         question = {"role": "user", "content": turn}
-        whole = Conversation(messages=[*remembered.messages, question], tools=start.tools)
+        whole = start.with_messages([*remembered.messages, question])
         asked, prompt = _fitted(tokenizer, whole, longest)
         if len(prompt) > longest:
             listener(Notice(f"That turn was left out: its prompt has {len(prompt)} tokens, and {longest} fit."))
@@ -67,7 +68,7 @@ def chat(
             listener(Notice(f"The answer was cut off by {cause}."))
         answer = {"role": "assistant", "content": generation.text}
         transcript += [question, answer]
-        remembered = Conversation(messages=[*asked.messages, answer], tools=start.tools)
+        remembered = start.with_messages([*asked.messages, answer])
     return transcript
 
 
@@ -78,14 +79,13 @@ def _fitted(tokenizer: Tokenizer, conversation: Conversation, longest: int) -> t
         requests = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
         if len(requests) < 2:
             break
-        conversation = Conversation(
-            messages=messages[: requests[0]] + messages[requests[1] :], tools=conversation.tools
-        )
+        conversation = conversation.with_messages(messages[: requests[0]] + messages[requests[1] :])
     return conversation, prompt
 
 
-def _speaker(bundle: StoredBundle, backend: Backend, tokenizer: Tokenizer, decoding: Decoding) -> Speaker:
-    stops = runner_stops(bundle.manifest.runner, tokenizer)
+def _speaker(bundle: StoredModel, backend: Backend, tokenizer: Tokenizer, decoding: Decoding) -> Speaker:
+    manifest = bundle.manifest
+    stops = runner_stops(manifest.runner, tokenizer) if isinstance(manifest, Manifest) else manifest.stop_tokens
     return Speaker(open_session(bundle, backend), tokenizer, stops, decoding)
 
 

@@ -1,29 +1,29 @@
 """A quantized model outlives changes to transformers' layers, or says that it cannot."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from qexport.artifact.graph import Call
 from qexport.artifact.model import QuantizedModel
 from qexport.errors import GateError, InputError
 from qexport.runtime.simulation import Simulation
+from qexport.upgrade import open_model
 
-from support.pipeline import compile_file, drive, emulate, make_target, tiny
+from support.pipeline import compile_file, drive, emulate, error, make_target, tiny
 
 pytestmark = pytest.mark.xdist_group("lowering")
 WITHOUT_GRAPHS = Path(__file__).parents[1] / "fixtures/bundle-format-1/quantized.safetensors"
 
 
 def logits_of(path):
-    return drive(Simulation(QuantizedModel(path)).session(), prompt=9, steps=0)
+    return drive(Simulation(open_model(path)).session(), prompt=9, steps=0)
 
 
 def add_ops(monkeypatch, change):
@@ -62,38 +62,27 @@ def test_encodings_that_do_not_fit_the_ops_are_never_passed_over(change, tmp_pat
         compile_file(model, make_target(model), tmp_path)
 
 
-@pytest.mark.parametrize(("change", "message"), [({"format_version": 99}, "has format 99"), ({"stages": 1}, "damaged")])
+@pytest.mark.parametrize(
+    ("change", "message"), [({"format_version": 99}, "has format 99"), ({"kv_bits": "many"}, "damaged")]
+)
 def test_a_header_that_cannot_be_read_is_refused(change, message, tmp_path):
     header = json.loads(safe_open(WITHOUT_GRAPHS, "pt").metadata()["qexport"]) | change
     save_file(load_file(WITHOUT_GRAPHS), tmp_path / "file", {"qexport": json.dumps(header)})
     with pytest.raises(InputError, match=message):
-        QuantizedModel(tmp_path / "file")
+        open_model(tmp_path / "file")
 
 
 @pytest.mark.parametrize("op", ["aten.from_file.default", "os.system", "aten.__class__.mro", "eval"])
 def test_a_stored_graph_holds_only_arithmetic(op):
-    (graph,) = tiny().header.graphs.values()
+    graph, *_ = tiny().header.graphs.values()
     with pytest.raises(InputError, match="no arithmetic"):
         graph.model_copy(update={"calls": [Call(op=op, args=[])]}).module()
 
 
-@pytest.mark.slow
-def test_quantizing_and_simulating_need_neither_executorch_nor_qnn():
-    script = """
-import sys
-sys.modules["executorch"] = sys.modules["onnxruntime_qnn"] = None
-from qexport.artifact.model import QuantizedModel
-from qexport.host.cache import Entry
-from qexport.models.sections import Decoder
-from qexport.quant_recipes.recipe import Recipe
-from qexport.quantize.quantizer import quantize_model
-from qexport.runtime.simulation import Simulation
-from support.checkpoints import make_model
-entry, recipe = Entry("test", "without-qnn"), Recipe(name="r", weights={"bits": 4}, kv_bits=8)
-quantize_model(Decoder(make_model(), 16), [list(range(16))], recipe, entry, print)
-print(Simulation(QuantizedModel(entry.folder / "quantized.safetensors")).session().feed([1, 2]).shape)
-"""
-    result = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True
-    )
-    assert "torch.Size([2, 320])" in result.stdout, result.stderr
+def test_simulating_and_lowering_build_no_model_of_transformers(monkeypatch, tmp_path):
+    expected = logits_of(tiny().path)
+    monkeypatch.setattr(PreTrainedModel, "__init__", None)
+    monkeypatch.setattr(LlamaAttention, "__init__", None)
+    model = QuantizedModel(tiny().path)
+    assert torch.equal(drive(Simulation(model).session(), prompt=9, steps=0), expected)
+    assert error(drive(emulate(model, tmp_path), prompt=9, steps=0), expected) < 0.02

@@ -10,7 +10,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from pytorch_tokenizers import CppHFTokenizer
 from transformers import AutoTokenizer
 
-from qexport.bundle.describe import bundle_readme, runner_arguments
+from qexport.bundle.describe import readme_of, runner_arguments
 from qexport.device.invocation import invocation_for
 
 from support.inprocess import run
@@ -225,7 +225,7 @@ def test_the_readme_calls_only_matching_ids_checked(bundle):
     def readme(**facts):
         setup = bundle.manifest.runner
         setup = setup.model_copy(update={"android": setup.android.model_copy(update=facts)})
-        return bundle_readme(bundle.manifest.model_copy(update={"runner": setup}))
+        return readme_of(bundle.manifest.model_copy(update={"runner": setup}))
 
     assert "were checked" in readme() and "were checked" not in readme(ids_match=False)
     assert "Form.NFC" in readme(composes=True) and "Form.NFC" not in readme()

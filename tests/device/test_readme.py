@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from qexport.bundle.describe import bundle_readme, kotlin_string, runner_command
+from qexport.bundle.describe import kotlin_string, readme_of, runner_command
 from qexport.bundle.manifest import Answer, read_manifest
 from qexport.bundle.runner_setup import runner_temperature
 from qexport.checkpoints.source import Source
@@ -22,7 +22,7 @@ def changed(manifest, **parts):
 def test_the_readme_names_the_model_its_adapter_and_the_notes():
     model = {"location": "base", "adapter": Source(location="lora")}
     manifest = changed(read_manifest(FIXTURE), model=model).model_copy(update={"notes": ["Images are left out."]})
-    lines = bundle_readme(manifest).splitlines()
+    lines = readme_of(manifest).splitlines()
     assert lines[0].startswith("# `base` with `lora` for SM")
     assert {"| Model | `base` |", "| Adapter | `lora` |", "- `Images are left out.`"} <= set(lines)
 
@@ -32,7 +32,7 @@ def test_text_stays_text_in_the_readme(bundle):
     shown = r"`` a{}b # `c` <i>\x00\x1b[2J\x9b\u202e ``"
     answer = Answer(prompt="p", float_answer=text, quantized_answer="and so", quantized_cut=True)
     manifest = changed(bundle.manifest, quality={"answers": [answer]}).model_copy(update={"warnings": [text]})
-    lines = bundle_readme(manifest).split("\n")
+    lines = readme_of(manifest).split("\n")
     assert "- " + shown.format("|") in lines
     assert "| `p` | " + shown.format("\\|") + " | `and so` … (cut) |" in lines
     assert all(line.isprintable() and (line.startswith("|") or "\\|" not in line) for line in lines)
@@ -40,7 +40,7 @@ def test_text_stays_text_in_the_readme(bundle):
 
 @pytest.mark.parametrize("emulator", [False, True])
 def test_commands_share_buffers_as_the_file_was_compiled(bundle, emulator):
-    readme = bundle_readme(changed(bundle.manifest, settings={"emulator": emulator}))
+    readme = readme_of(changed(bundle.manifest, settings={"emulator": emulator}))
     commands = [shlex.split(line) for line in readme.splitlines() if line.startswith("./qnn_llama_runner")]
     assert ["--shared_buffer" in command for command in commands] == [not emulator] * 2
 
@@ -48,7 +48,7 @@ def test_commands_share_buffers_as_the_file_was_compiled(bundle, emulator):
 def test_the_first_command_avoids_a_template_that_is_wrong(bundle):
     assert runner_command(bundle.manifest).endswith("--prompt 'Hello!'")
     wrong = changed(bundle.manifest, runner={"template_matches": False, "example_prompt": "hello.bin"})
-    assert bundle_readme(wrong).split("./qnn_llama_runner")[1].split("\n")[0].endswith("--tokenized_prompt hello.bin")
+    assert readme_of(wrong).split("./qnn_llama_runner")[1].split("\n")[0].endswith("--tokenized_prompt hello.bin")
     assert "--tokenized_prompt" in runner_command(changed(read_manifest(FIXTURE), runner={"template_matches": False}))
 
 
@@ -58,7 +58,7 @@ def test_the_android_steps_have_this_bundles_values(bundle):
     assert '"$folder/tokenizer_android.json"' in readme and 'listOf("<|im_end|>")' in readme
     assert r'if (used == 0) "<|im_start|>user\n" else "<|im_end|>\n<|im_start|>user\n"' in readme
     assert "module.generate(prompt, 64," in readme and "+ 2 > 47) return null" in readme
-    assert "--mode hybrid" in bundle_readme(changed(bundle.manifest, settings={"mode": "kv", "prefill": None}))
+    assert "--mode hybrid" in readme_of(changed(bundle.manifest, settings={"mode": "kv", "prefill": None}))
 
 
 def test_a_template_stays_text_in_kotlin():

@@ -8,14 +8,11 @@ import pytest
 
 from qexport.errors import GateError
 from qexport.htp.generic import GenericEmitter
-from qexport.htp.interface import Interface
-from qexport.htp.lower import lower
-from qexport.runtime import verify
 from qexport.runtime.session import greedy
 from qexport.runtime.simulation import Simulation
 
 from support.checkpoints import make_model
-from support.pipeline import GENERIC, compile_file, drive, emulate, error, make_target, quantize, quiet, tiny
+from support.pipeline import GENERIC, compile_file, drive, emulate, error, make_target, quantize, tiny, verify
 
 pytestmark = pytest.mark.xdist_group("lowering")
 
@@ -55,7 +52,7 @@ def test_it_gives_the_logits_of_a_kv_file_to_the_end_and_after_a_reset(kv_bits, 
 
 def test_verification_runs_the_file_and_a_twin_and_finds_a_wrong_mask(tokenizer, tmp_path, monkeypatch):
     target = make_target(tiny(), shards=(1, 1), **GENERIC)
-    runs = verify.verify(compile_file(tiny(), target, tmp_path), tiny(), target, tokenizer, quiet).runs
+    runs = verify(compile_file(tiny(), target, tmp_path), tiny(), target, tokenizer).runs
     assert [(run.file, run.positions) for run in runs] == [("model.pte", [0, 1, 2]), ("twin", [62, 63])]
 
     original = GenericEmitter._compare
@@ -66,7 +63,7 @@ def test_verification_runs_the_file_and_a_twin_and_finds_a_wrong_mask(tokenizer,
 
     monkeypatch.setattr(GenericEmitter, "_compare", forgetful)
     with pytest.raises(GateError, match="at position 62"):
-        verify.verify(compile_file(tiny(), target, tmp_path), tiny(), target, tokenizer, quiet)
+        verify(compile_file(tiny(), target, tmp_path), tiny(), target, tokenizer)
 
 
 @pytest.mark.slow
@@ -79,11 +76,11 @@ def test_executorchs_runner_answers_stops_and_starts_anew(tokenizer, tmp_path):
     prompts = ["the river stone carries light over seven quiet hills", "why not wait for rain"]
     first, second = ([*greedy(session, tokenizer.encode(prompt), 12, set())] for prompt in prompts)
     stop = next(token for token in first[4:] if token not in first[:4])
-    lower(Interface.of(model, target, [stop]), target, tmp_path / "model.pte", quiet)
+    program = compile_file(model, target, tmp_path, [stop])
     # Without a decoder the runner gives each token's name, where half a character would not reach Python.
     names = json.loads((tokenizer.folder / "tokenizer.json").read_text()) | {"decoder": None}
     (tmp_path / "tokenizer.json").write_text(json.dumps(names))
-    arguments = [tmp_path / "model.pte", tmp_path / "tokenizer.json", *prompts, prompts[0]]
+    arguments = [program, tmp_path / "tokenizer.json", *prompts, prompts[0]]
     result = subprocess.run([sys.executable, "-c", RUNNER, *arguments], capture_output=True, errors="replace")
     expected = [answer[: answer.index(stop) + 1] if stop in answer else answer for answer in (first, second, first)]
     answers = json.loads(result.stdout.partition("ANSWERS")[2].splitlines()[0])

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from qexport.artifact.prepared import trace
 from qexport.errors import GateError, QexportError
+from qexport.htp import passes
 from qexport.htp.capture import MARKER_STEP, capture, marked_name
+from qexport.htp.groups import with_query_groups
 from qexport.htp.interface import Interface
 from qexport.quant_recipes.socs import all_socs
-from qexport.runtime import verify
 from qexport.runtime.session import RunnerSession
 from qexport.runtime.simulation import Simulation
 
@@ -17,14 +19,16 @@ from support.pipeline import (
     PREFILL,
     check_file,
     compile_file,
+    compiler_for,
     drive,
     emulate,
     error,
     float_logits,
     make_target,
     quantize,
-    quiet,
+    stored,
     tiny,
+    verify,
 )
 
 pytestmark = pytest.mark.xdist_group("lowering")
@@ -43,7 +47,7 @@ def test_each_recipe_runs_as_simulated(recipe, mode, tmp_path):
 def test_the_8_bit_cache_with_r3_runs_as_simulated(soc, recipe, tokenizer, tmp_path):
     model = tiny(recipe, kv_bits=8)
     target = make_target(model, soc=soc, emulator=False)
-    (run,) = verify.verify(compile_file(model, target, tmp_path), model, target, tokenizer, quiet).runs
+    (run,) = verify(compile_file(model, target, tmp_path), model, target, tokenizer).runs
     assert (run.file, run.prefill_calls, run.decode_steps) == ("model.pte", 1, 2)
     assert run.logits_error < AGREEMENT
 
@@ -52,7 +56,7 @@ def test_the_8_bit_cache_with_r3_runs_as_simulated(soc, recipe, tokenizer, tmp_p
 @pytest.mark.parametrize("name", ["SA8295", "SM8450", "SM7635", "SM8650", "SM8750", "SM8850"])
 def test_each_htp_version_compiles_with_its_defaults(name, tmp_path):
     soc = all_socs()[name]
-    model = tiny(soc.default_recipe, soc.kv_bits).first_layers(1)
+    model = tiny(soc.default_recipe, soc.kv_bits, depth=1)
     target = make_target(model, soc=name, emulator=False, weight_sharing=soc.shares_weights)
     check_file(compile_file(model, target, tmp_path), model, target)
 
@@ -69,7 +73,7 @@ def test_v69_multiplies_as_exactly_as_later_chips(tmp_path):
 @pytest.mark.slow
 def test_the_fast_path_equals_the_whole_graph_path(tmp_path, monkeypatch):
     # Heads in a group share their encodings, which moves some roundings. The tests of tuning bound that.
-    monkeypatch.setattr("qexport.htp.lower.with_query_groups", lambda template: template)
+    monkeypatch.setattr(passes, "PASSES", [one for one in passes.PASSES if one is not with_query_groups])
     model = tiny("16a4w_block")
     ranges = [model.encoding(name, "mlp.down_proj.out").span for name in ("layers.0", "layers.1")]
     assert ranges[1] > 2 * ranges[0]
@@ -95,7 +99,7 @@ def test_three_uneven_shards_give_the_logits_of_one(tokenizer, tmp_path):
     model = tiny(depth=4)
     assert error(drive(emulate(model, tmp_path, shards=(1, 2, 1))), drive(emulate(model, tmp_path))) < 1e-4
     target = make_target(model, shards=(1, 2, 1), weight_sharing=True, emulator=False)
-    (run,) = verify.verify(compile_file(model, target, tmp_path), model, target, tokenizer, quiet).runs
+    (run,) = verify(compile_file(model, target, tmp_path), model, target, tokenizer).runs
     assert (run.file, run.layers) == ("twin", 4)
 
 
@@ -103,7 +107,7 @@ def test_both_mask_layouts_give_the_same_logits(tmp_path):
     old = make_target(tiny(), mask_rank=3)
     path = compile_file(tiny(), old, tmp_path)
     check_file(path, tiny(), old)
-    logits = drive(verify.emulator_session(path, tiny(), old))
+    logits = drive(compiler_for(tiny(), old).emulator_session(stored(path, tiny(), old)))
     assert torch.equal(logits, drive(emulate(tiny(), tmp_path)))
     with pytest.raises(GateError, match=r"mask of kv_forward must be torch.uint16 \[1, 1, 1, 64\]"):
         check_file(path, tiny(), make_target(tiny()))
@@ -120,7 +124,7 @@ def test_an_op_that_qnn_lacks_is_named():
             return (hidden.erfinv(),)
 
     with pytest.raises(QexportError, match=r"no op for aten\.erfinv.*layers\.7"):
-        capture("layers.7", Erfinv(), (torch.zeros(1, 4, 8),), 16)
+        capture("layers.7", trace(Erfinv(), inputs := (torch.zeros(1, 4, 8),)), inputs, 16)
 
 
 @pytest.mark.slow

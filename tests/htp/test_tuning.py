@@ -1,57 +1,60 @@
 """What makes a file faster leaves its numbers alone."""
 
+import uuid
+
 import pytest
 
-from qexport.htp import lower
-from qexport.htp.interface import Interface
+from qexport.htp import lower, passes
 from qexport.htp.tiles import tile_channels
+from qexport.runner import Method
 
 from support.checkpoints import make_model
-from support.pipeline import drive, emulate, error, make_target, quantize, quiet, tiny
+from support.pipeline import compiler_for, drive, emulate, error, make_target, quantize, tiny
 
 pytestmark = pytest.mark.xdist_group("lowering")
 
 
-def simulated(model, folder, **changes):
+def simulated(model, **changes):
     """Cycles that QNN counts, which no load on the host changes."""
     target = make_target(model, **{"soc": "SA8255"} | changes)
-    return lower.lower(Interface.of(model, target), target, folder / "model.pte", quiet).simulated
+    compiler = compiler_for(model, target)
+    return compiler.compile(compiler.program(uuid.uuid4().hex)).simulated
 
 
 @pytest.mark.slow
 def test_heads_apart_and_in_groups_give_the_same_logits(tmp_path, monkeypatch):
     model = quantize(make_model("qwen3", num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2))
     tuned = drive(emulate(model, tmp_path))
-    for rewrite in ("with_heads_apart", "with_query_groups"):
-        monkeypatch.setattr(lower, rewrite, lambda template: template)
+    monkeypatch.setattr(passes, "PASSES", ())
     assert error(tuned, drive(emulate(model, tmp_path))) < 0.005
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "softmaxes"), [(1, 1), (16, 1), (65, 2)])
 def test_only_a_short_call_attends_in_groups(tokens, softmaxes):
-    template = lower.template_for(tiny(), "layers.0", tokens, 128)
+    templates = passes.templates_of(tiny(), Method("any", tokens, 128))
+    template = templates.methods["any"][tiny().header.sections["layers.0"].graph]
     assert sum(op.type == "Softmax" for op in template.ops) == softmaxes
 
 
 @pytest.mark.slow
-def test_the_simulation_is_read_for_each_method_and_summed_over_shards(tmp_path):
-    whole, split = simulated(tiny(), tmp_path), simulated(tiny(), tmp_path, shards=(1, 1))
+def test_the_simulation_is_read_for_each_method_and_summed_over_shards():
+    whole, split = simulated(tiny()), simulated(tiny(), shards=(1, 1))
     assert set(whole) == {"kv_forward", "prefill_forward"}
     for name, cost in whole.items():
         assert 0 < cost.least_microseconds <= cost.microseconds <= cost.most_microseconds
         assert split[name].read_bytes == pytest.approx(cost.read_bytes, rel=0.25)
-    assert not simulated(tiny(), tmp_path, soc="SM8550")
+    assert not simulated(tiny(), soc="SM8550")
 
 
 @pytest.mark.slow
-def test_the_compiler_takes_the_tile_size(tmp_path, monkeypatch):
+def test_the_compiler_takes_the_tile_size(monkeypatch):
     """Its key is not documented, so a QNN that drops it would go unnoticed."""
     model = quantize(make_model(num_hidden_layers=1, hidden_size=512, intermediate_size=2048), rounding="nearest")
     sharing = {"weight_sharing": True, "emulator": False}
-    wide = simulated(model, tmp_path, **sharing)["kv_forward"]
+    wide = simulated(model, **sharing)["kv_forward"]
     monkeypatch.setattr(lower, "tile_channels", lambda shapes, vtcm_mb: 64)
-    assert wide.microseconds < 0.95 * simulated(model, tmp_path, **sharing)["kv_forward"].microseconds
+    assert wide.microseconds < 0.95 * simulated(model, **sharing)["kv_forward"].microseconds
 
 
 @pytest.mark.parametrize(

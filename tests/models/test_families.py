@@ -8,10 +8,11 @@ from transformers import AutoConfig
 
 from qexport.checkpoints.architecture import families, read_architecture
 from qexport.errors import GateError, InputError
-from qexport.htp.lower import captured
+from qexport.htp.passes import captured
 from qexport.models.layers import AttentionLayer, Gemma4Layer
 from qexport.models.parity import check_parity
-from qexport.models.sections import Decoder, layer_index, layer_name, projections
+from qexport.models.sections import Decoder, projections
+from qexport.models.wiring import layer_index, layer_name
 from qexport.quantize import folds
 from qexport.quantize.quantizer import prepared_for_rounding
 
@@ -66,7 +67,7 @@ def test_family_matches_transformers_on_the_emulator(family, tmp_path):
             ablation(other)
         assert error(logits, float_logits(other)) > 2 * TOLERANCE, ablation
 
-    templates = (captured(quantized, quantized.kind(name), session.stride) for name in decoder.section_names)
+    templates = (captured(quantized, name, session.prefill) for name in decoder.section_names)
     ops = collections.Counter(op.type for template in templates for op in template.ops)
     norms = (name for name, module in model.named_modules() if "RMSNorm" in type(module).__name__)
     assert ops["RmsNorm"] == sum("per_layer_projection" not in name for name in norms)  # that one is in the tables

@@ -42,7 +42,7 @@ def test_an_ordinary_model_is_left_alone():
 def test_scaling_the_first_token_leaves_the_others_their_precision(tmp_path, monkeypatch):
     model = model_with_a_sink()
     expected, scaled = FloatSession(model, 64).feed(TOKENS), quantize(model, "16a16w")
-    assert scaled.header.sink.layer == 1
+    assert scaled.header.first_token_scale["layer"] == 1
     session = emulate(scaled, tmp_path)
     assert error(torch.cat([session.feed(TOKENS[:-1]), session.feed(TOKENS[-1:])]), expected) < 0.04
 

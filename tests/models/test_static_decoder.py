@@ -10,7 +10,6 @@ from qexport.artifact.encodings import Encoding
 from qexport.htp.interface import Interface
 from qexport.models.attention import IMPLEMENTATION, additive_mask
 from qexport.models.sections import Decoder
-from qexport.models.wiring import Wiring
 from qexport.runner import Method
 from qexport.runtime.session import FloatSession, RunnerSession
 
@@ -25,7 +24,7 @@ class FloatGraphs:
 
     def __init__(self, model):
         self.decoder = Decoder(model, CONTEXT)
-        self.wiring = Wiring(self.decoder)
+        self.wiring = self.decoder.wiring
         self.sections = {name: self.decoder.section(name) for name in self.decoder.section_names}
 
     def __call__(self, method, inputs):

@@ -15,7 +15,7 @@ from qexport.bundle.manifest import QUANTIZED
 from qexport.host.cache import Entry
 from qexport.models import parity
 from qexport.pipeline.quantization import _quantize
-from qexport.worker import use
+from qexport.worker import emulation
 
 from support.opening import opened, planned
 from support.pipeline import calibration_windows, quiet
@@ -66,7 +66,7 @@ def test_an_export_survives_each_fault_and_then_finishes(cli, arguments, tmp_pat
     assert (full.returncode, "disk is full" in full.stderr) == (1, True), full.stderr
     assert not list(tmp_path.iterdir())
     assert cli(*arguments).returncode == 0
-    assert use.verify(qexport.Bundle.open(tmp_path / "out"), print).runs[0].file == "model.pte"
+    assert emulation.verify(qexport.Bundle.open(tmp_path / "out"), print).runs[0].file == "model.pte"
 
 
 class KilledError(Exception):

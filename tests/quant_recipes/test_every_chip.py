@@ -10,10 +10,9 @@ import pytest
 from qexport.device import inspect
 from qexport.models.tokenizer import Tokenizer
 from qexport.quant_recipes.socs import all_socs
-from qexport.runtime.verify import verify
 
 from support.checkpoints import make_model
-from support.pipeline import compile_file, make_target, quantize, quiet
+from support.pipeline import compile_file, make_target, quantize, verify
 
 
 @functools.cache
@@ -34,5 +33,5 @@ def test_every_chip_compiles_and_verifies_a_tiny_model(soc, checkpoint, tmp_path
     program = compile_file(model, target, tmp_path)
     chip = inspect(program).chip
     assert (chip.soc, chip.htp, chip.vtcm_mb) == (soc.name, soc.htp, soc.vtcm_mb)
-    runs = verify(program, model, target, Tokenizer(checkpoint), quiet).runs  # raises if the emulator disagrees
+    runs = verify(program, model, target, Tokenizer(checkpoint)).runs  # raises if the emulator disagrees
     assert runs and all(run.prefill_calls and run.decode_steps for run in runs)

@@ -78,7 +78,7 @@ def test_inputs_that_were_never_active_round_to_nearest():
     assert torch.equal(silent.codes, round_weight(matrix, form).codes)
 
 
-@pytest.mark.parametrize(("columns", "blocks"), [(128, 2), (96, 3), (48, None), (40, None)])
+@pytest.mark.parametrize(("columns", "blocks"), [(128, 4), (96, 3), (48, None), (40, None)])
 def test_a_width_that_the_block_does_not_divide_gets_a_legal_one(columns, blocks):
     weight = round_weight(torch.randn(3, columns), WeightFormat(bits=4, block=64))
     assert (None if weight.block_steps is None else weight.block_steps.shape[1]) == blocks

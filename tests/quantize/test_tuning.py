@@ -78,7 +78,7 @@ def test_codes_get_closer_than_scales_alone_and_are_what_the_emulator_runs(recip
     _, scaled = tune(tiny(recipe), f"{recipe}-scales", effort=WITH_CODES, steps=8 * 200)
     assert kl_from_float(tuned, make_model()) < 0.95 * kl_from_float(scaled, make_model())
 
-    sections = [(tiny(recipe).section(name), tuned.section(name)) for name in tuned.decoder.section_names]
+    sections = [(tiny(recipe).section(name), tuned.section(name)) for name in tuned.wiring.sections]
     pairs = [(old.weights[key].codes, new.weights[key].codes) for old, new in sections for key in old.weights]
     assert result.changed_codes == sum(int((old != new).sum()) for old, new in pairs) > 0
     assert error(drive(emulate(tuned, tmp_path)), drive(Simulation(tuned).session())) < 0.01

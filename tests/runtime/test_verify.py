@@ -6,38 +6,52 @@ from functools import partial
 import pytest
 
 from qexport.artifact.model import QuantizedModel
-from qexport.errors import GateError, InputError
+from qexport.errors import GateError
 from qexport.htp import interface as interfaces
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
 from qexport.plan.checks import Probe
-from qexport.runner import GRAPH_REVISION
-from qexport.runtime import verify
-from qexport.runtime.comparison import LARGEST_ALLOWANCE, compare
+from qexport.runtime.comparison import compare
+from qexport.runtime.distances import LARGEST_ALLOWANCE
+from qexport.runtime.verify import excerpt_layers
 
 from support.checkpoints import make_model
-from support.families import CASES
+from support.families import CASES, MIXED
 from support.pipeline import (
     GENERIC,
     check_file,
     compile_file,
     make_target,
     quantize,
-    quiet,
     random_tokens,
     tiny,
+    verify,
 )
 
 pytestmark = pytest.mark.xdist_group("lowering")
 
 
 @pytest.mark.slow
-def test_a_large_model_gets_a_decode_step_and_an_excerpt(tokenizer, tmp_path, monkeypatch):
+def test_a_large_model_gets_a_decode_step_and_a_layer_of_each_format(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("qexport.plan.checks.LARGE_MODEL", 1000)
-    target = make_target(tiny(), weight_sharing=True, shards=(1, 1))
-    runs = verify.verify(compile_file(tiny(), target, tmp_path), tiny(), target, tokenizer, quiet).runs
-    assert [(run.file, run.layers, run.prefill_calls) for run in runs] == [("twin", 2, 0), ("excerpt", 1, 1)]
-    assert runs[0].first_position > 0
+    model = quantize(
+        make_model(num_hidden_layers=5), overrides=[{"layers": "1-2", "projections": "up_proj", "bits": 4}]
+    )
+    assert excerpt_layers(model) == ["layers.0", "layers.1", "layers.4"]
+    target = make_target(model, weight_sharing=True, shards=(2, 3))
+    runs = verify(compile_file(model, target, tmp_path), model, target, tokenizer).runs
+    calls = [(run.file, run.layers, run.prefill_calls, run.decode_steps) for run in runs]
+    assert calls == [("twin", 5, 0, 1), ("excerpt", 3, 1, 2)]
+
+
+@pytest.mark.slow
+def test_an_excerpt_has_each_kind_of_layer_and_what_they_share(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("qexport.plan.checks.LARGE_MODEL", 1000)
+    six = {"num_hidden_layers": 6, "layer_types": MIXED * 3}
+    model = quantize(make_model("gemma4_text", **CASES["gemma4_text"][0] | six))
+    assert excerpt_layers(model) == ["layers.0", "layers.1", "layers.4", "layers.5"]
+    target = make_target(model)
+    assert verify(compile_file(model, target, tmp_path), model, target, tokenizer).runs[1].logits_error < 0.02
 
 
 def test_swapped_key_and_value_outputs_fail_both_checks(tmp_path, monkeypatch):
@@ -86,7 +100,7 @@ def test_a_wrong_encoding_fails_verification(section, name, factor, message, tok
     target = make_target(tiny())
     path = compile_file(with_scale(tiny(), section, name, factor), target, tmp_path)
     with pytest.raises(GateError, match=message):
-        verify.verify(path, tiny(), target, tokenizer, quiet)
+        verify(path, tiny(), target, tokenizer)
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +156,7 @@ def test_noise_cannot_excuse_everything(emulator, monkeypatch):
     run = compare(emulator, emulator.interface, random_tokens(64), "model.pte")
     assert run.logits_allowance == run.cache_allowance == LARGEST_ALLOWANCE
 
-    with pytest.raises(GateError, match=r"Rounding alone moves them by .* the file may be right"):
+    with pytest.raises(GateError, match=r"Rounding alone does .* the file may be right"):
         compare(partial(with_scaled, emulator, "logits", 1.2), emulator.interface, random_tokens(64), "model.pte")
 
 
@@ -191,7 +205,7 @@ def test_the_rows_that_the_simulation_takes_over_are_checked_first(coarse, kind,
 def test_an_8_bit_cache_that_layers_share_or_the_file_hides_is_verified(family, layout, tokenizer, tmp_path):
     model = quantize(make_model(family, **CASES[family][0]), kv_bits=8)
     target = make_target(model, **layout)
-    runs = verify.verify(compile_file(model, target, tmp_path), model, target, tokenizer, quiet).runs
+    runs = verify(compile_file(model, target, tmp_path), model, target, tokenizer).runs
     assert 0 < runs[-1].logits_error < runs[-1].logits_allowance < (LARGEST_ALLOWANCE if layout else 0.05)
 
 
@@ -205,10 +219,4 @@ def test_shared_weights_are_tied_to_the_twin_that_ran(tokenizer, tmp_path):
 
     target = make_target(tiny(), weight_sharing=True, emulator=False)
     with pytest.raises(GateError, match="does not hold the weights that were checked"):
-        verify.verify(compile_file(ReversedHead(tiny().path), target, tmp_path), tiny(), target, tokenizer, quiet)
-
-
-def test_a_twin_of_a_later_release_is_not_guessed_at(tmp_path):
-    target = make_target(tiny(), weight_sharing=True, graph_revision=GRAPH_REVISION + 1)
-    with pytest.raises(InputError, match="Upgrade qexport"):
-        verify.emulator_session(tmp_path / "model.pte", tiny(), target)
+        verify(compile_file(ReversedHead(tiny().path), target, tmp_path), tiny(), target, tokenizer)

@@ -28,8 +28,8 @@ def freeze_block_weight(graph, attribute, weight, shape):
 
 
 def qdq_section(model, name, tokens, inputs):
-    decoder, section = model.decoder, model.section(name)
-    examples = model.wiring.example_inputs(name, tokens, decoder.context - tokens)
+    section = model.section(name)
+    examples = model.wiring.example_inputs(name, tokens, model.wiring.context - tokens)
     prepared = PreparedSection(trace(model.blank_section(name), examples), model.kv_bits, tap_moves=True)
     prepared.load(section.constants)
     graph = prepared.converted(section.encodings | inputs)
@@ -48,7 +48,7 @@ class WholeModel(torch.nn.Module):
         self.embedding, self.rope = (qdq_section(model, name, tokens, {}) for name in ("embedding", "rope"))
         rope, previous = model.encoding("rope", "output"), "embedding"
         self.sections = torch.nn.ModuleList()
-        for name in model.decoder.section_names[2:]:
+        for name in list(model.wiring.sections)[2:]:
             inputs = {"hidden": model.encoding(previous, "output"), "mask": model.mask, "cos": rope, "sin": rope}
             self.sections.append(qdq_section(model, name, tokens, inputs))
             previous = name
@@ -65,7 +65,7 @@ class WholeModel(torch.nn.Module):
 
 def lower_whole(model, target, tokens):
     """A call for RunnerSession. The file takes and gives floats, which QNN quantizes at its edges."""
-    signature = QnnSignature(model, Method("forward", tokens, model.decoder.context), 4)
+    signature = QnnSignature(model, Method("forward", tokens, model.wiring.context), 4)
     ports = signature.inputs
     examples = tuple(port.zeros().float() if port.encoding else port.zeros() for port in ports)
     program = torch.export.export(WholeModel(model, tokens), examples, strict=False)

@@ -7,17 +7,23 @@ import torch
 
 from qexport.artifact.model import QuantizedModel
 from qexport.bundle.manifest import QUANTIZED
+from qexport.checkpoints.architecture import read_architecture
+from qexport.events import ignore
 from qexport.host import sdk
 from qexport.host.cache import Entry
 from qexport.htp.contract import check_contract
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
-from qexport.htp.lower import lower
+from qexport.htp.passes import templates_of
+from qexport.htp.template import Templates
 from qexport.models.sections import Decoder
+from qexport.pipeline.compilation import Compiler, Program
+from qexport.pipeline.stages import Stages
 from qexport.quantize.quantizer import quantize_model
-from qexport.runner import GRAPH_REVISION, Target
+from qexport.runner import Target
 from qexport.runtime.session import FloatSession, RunnerSession
 from qexport.runtime.simulation import Simulation
+from qexport.runtime.verify import probe_tokens
 
 from support.checkpoints import make_model
 from support.tokens import CONTEXT, calibration_windows, make_recipe, quiet, random_tokens
@@ -34,16 +40,32 @@ def quantize(model, recipe="16a8w", context=CONTEXT, **changes):
 
 
 def make_target(quantized, **changes):
-    fields = {"soc": "SM8550", "mode": "hybrid", "context": quantized.decoder.context, "prefill": PREFILL}
-    fields |= {"weight_sharing": False, "emulator": True, "shards": (quantized.decoder.depth,), "mask_rank": 4}
-    return Target(**fields | {"graph_revision": GRAPH_REVISION} | changes)
+    fields = {"soc": "SM8550", "mode": "hybrid", "context": quantized.wiring.context, "prefill": PREFILL}
+    fields |= {"weight_sharing": False, "emulator": True, "shards": (len(quantized.wiring.layers),), "mask_rank": 4}
+    return Target(**fields | changes)
 
 
-def compile_file(quantized, target, folder):
-    sdk.activate()
-    path = folder / f"{uuid.uuid4().hex}.pte"
-    lower(Interface.of(quantized, target), target, path, quiet)
-    return path
+def compiler_for(quantized, target, stop_tokens=()):
+    architecture = read_architecture(quantized.header.config, "tiny")
+    return Compiler(Stages(ignore, forks=False), quantized, target, stop_tokens, architecture, make_recipe("16a8w"))
+
+
+def compile_file(quantized, target, folder, stop_tokens=()):
+    """Under a new key, since a test may have changed the model or the code."""
+    compiler = compiler_for(quantized, target, stop_tokens)
+    program = compiler.program(uuid.uuid4().hex)
+    compiler.compile(program)
+    return program.file.replace(folder / f"{program.key}.pte")
+
+
+def stored(path, quantized, target):
+    return Program.stored(path, Templates.joined(templates_of(quantized, method) for method in target.file_methods))
+
+
+def verify(path, quantized, target, tokenizer):
+    """As `qexport verify` does."""
+    tokens = probe_tokens(tokenizer, target.context)
+    return compiler_for(quantized, target).verify(stored(path, quantized, target), tokens)
 
 
 def emulate(quantized, folder, **changes):

@@ -8,12 +8,13 @@ import pytest
 import torch
 from lm_eval.api.instance import Instance
 
-from qexport.artifact.model import read_header
+from qexport.artifact.model import QuantizedModel, read_header
 from qexport.bundle.generation import Decoding
 from qexport.commands.output import printable
 from qexport.errors import GateError, QexportError
 from qexport.models.chat import Passage
 from qexport.models.tokenizer import Tokenizer
+from qexport.plan.options import ExportOptions
 from qexport.quant_recipes.recipe import find_recipe
 from qexport.quant_recipes.socs import find_soc
 from qexport.quantize.unseen import Prompt
@@ -22,7 +23,7 @@ from qexport.runtime.advice import advice
 from qexport.runtime.harness import SessionLM
 from qexport.runtime.session import FloatSession
 from qexport.runtime.simulation import Simulation
-from qexport.worker import talk, use
+from qexport.worker import emulation, talk, use
 
 from support.checkpoints import make_model, prose
 from support.pipeline import quantize, quiet, random_tokens
@@ -66,14 +67,28 @@ def judge(bundle, measured, max_kl):
     return quality.judge(measured, max_kl, lambda: advice(header, bundle.manifest.recipe, find_soc("SM8550")))
 
 
-def test_loops_and_a_high_kl_get_a_warning_with_advice(bundle):
+def test_loops_and_a_kl_over_a_quarter_are_refused_with_advice(bundle):
     assert quality.is_loop([9, 8] + [1, 2, 3, 4] * 3) and quality.is_loop([7] * 12)
     assert not quality.is_loop(list(range(24))) and not quality.is_loop([1, 2, 3] + [7] * 5)
     fine = bundle.manifest.quality.model_copy(update={"loops": False})
-    assert judge(bundle, fine, 1.0) == []
-    for change, words in (({"kl": 0.4}, "KL is 0.4"), ({"loops": True}, "repeats itself")):
-        (warning,) = judge(bundle, fine.model_copy(update=change), 1.0)
-        assert words in warning and "layers.1 (" in warning and "better.yaml" in warning
+    default = ExportOptions(model="any", soc="any").max_kl
+    judge(bundle, fine.model_copy(update={"kl": 0.25}), default)
+    for change, words in (({"kl": 0.26}, "is 0.26, and --max-kl is 0.25"), ({"loops": True}, "repeats itself")):
+        with pytest.raises(GateError, match=rf"{words}.*layers\.1 \(.*better\.yaml"):
+            judge(bundle, fine.model_copy(update=change), default)
+
+
+@pytest.mark.parametrize(("in_float", "quantized", "loops"), [(0, 1, False), (0, 2, True), (2, 3, False), (1, 3, True)])
+def test_a_model_loops_if_most_answers_do_where_floats_do_not(
+    bundle, tokenizer, monkeypatch, in_float, quantized, loops
+):
+    written = iter(
+        [[7] * 24 if index < count else list(range(24)) for index in range(3)] for count in (in_float, quantized)
+    )
+    monkeypatch.setattr(quality.samples, "answers", lambda *arguments: next(written))
+    models = FloatSession(make_model(), 64), Simulation(QuantizedModel(bundle.path / "quantized.safetensors"))
+    report = quality.with_answers(bundle.manifest.quality, *models, tokenizer, [Prompt("", [1, 2])] * 3)
+    assert report.loops == loops and all(answer.quantized_cut for answer in report.answers)
 
 
 def test_the_lm_eval_model_scores_and_generates_as_transformers_does(checkpoint):
@@ -141,19 +156,17 @@ def test_eval_on_the_emulator_gives_the_simulations_kl(cli, bundle, tmp_path, mo
 def test_a_bundle_from_a_newer_qnn_is_not_given_to_the_emulator(bundle):
     newer = dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update={"versions": {"qnn": "2.999.0"}}))
     with pytest.raises(QexportError, match=r"QNN 2\.999\.0 compiled this bundle.*Upgrade"):
-        use.verify(newer, print)
+        emulation.verify(newer, print)
     with pytest.raises(QexportError, match=r"QNN 2\.999\.0"):
         use.open_session(newer, "emulator")
 
 
-def test_a_long_template_still_gets_answers_or_a_warning(bundle, checkpoint):
+def test_a_long_template_still_gets_answers(bundle, checkpoint):
     model, tokenizer = make_model(), Tokenizer(checkpoint)
     simulation, before = Simulation(quantize(model, context=160)), bundle.manifest.quality
     prompts = [Prompt("fits", random_tokens(130)), Prompt("too long", random_tokens(150))]
     after = quality.with_answers(before, FloatSession(model, 160), simulation, tokenizer, prompts)
-    assert [answer.prompt for answer in after.answers] == ["fits"] and after.answers[0].quantized_answer
-    after = quality.with_answers(before, FloatSession(model, 160), simulation, tokenizer, prompts[1:])
-    assert ["not checked for loops" in warning for warning in judge(bundle, after, 1.0)] == [True]
+    assert [answer.prompt for answer in after.answers if answer.quantized_answer] == ["fits", "too long"]
 
 
 def test_the_gate_carries_its_figures(bundle):

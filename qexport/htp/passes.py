@@ -1,0 +1,41 @@
+"""From a quantized model's stored ops to the templates that a file is emitted from."""
+
+from collections.abc import Callable, Sequence
+
+from qexport.artifact.model import TABLE, QuantizedModel
+from qexport.htp import rewrites
+from qexport.htp.capture import capture
+from qexport.htp.groups import with_query_groups
+from qexport.htp.heads import with_heads_apart
+from qexport.htp.template import Template, Templates
+from qexport.runner import Method
+
+Pass = Callable[[Template], Template]
+PASSES = (with_heads_apart, with_query_groups, rewrites.with_flat_norms)
+
+
+def templates_of(model: QuantizedModel, method: Method, passes: Sequence[Pass] | None = None) -> Templates:
+    templates: dict[str, Template] = {}
+    for name, section in model.header.sections.items():
+        if section.graph not in templates:
+            template = captured(model, name, method)
+            # QNN's compiler takes a table with a scale for each row at 8 bits only.
+            plain = [rewrites.with_plain_table] if section.bits.get(TABLE) == 16 else []
+            for rewrite in (*plain, *(PASSES if passes is None else passes)):
+                template = rewrite(template)
+            templates[section.graph] = template
+    return Templates(methods={method.name: templates})
+
+
+def captured(model: QuantizedModel, name: str, method: Method) -> Template:
+    wiring = model.wiring
+    inputs = wiring.example_inputs(name, method.tokens, method.context - method.tokens)
+    if wiring.sections[name].kind in ("rope", "layer"):
+        return capture(name, model.blank_section(name), inputs, model.kv_bits)
+    # ExecuTorch's passes would copy the whole table many times. No other size in these sections is the stand-in's.
+    widths = {section.width for section in wiring.sections.values() if section.kind == "embedding"}
+    stand_in = min(wiring.vocabulary, sum(widths) + method.tokens)
+    template = capture(name, model.blank_section(name, stand_in), inputs, model.kv_bits)
+    for tensor in template.tensors.values():
+        tensor.dims = [wiring.vocabulary if size == stand_in else size for size in tensor.dims]
+    return template

@@ -1,0 +1,51 @@
+"""The worker's side of running a stored bundle on the emulator."""
+
+from qexport import upgrade
+from qexport.artifact.model import QuantizedModel
+from qexport.bundle.manifest import PROGRAM, QUANTIZED
+from qexport.bundle.stored import StoredBundle
+from qexport.bundle.verification import Verification
+from qexport.errors import QexportError
+from qexport.events import Listener, ignore
+from qexport.host import sdk
+from qexport.host.memory import allowed_memory
+from qexport.htp.template import Templates
+from qexport.models.tokenizer import Tokenizer
+from qexport.pipeline.compilation import Compiler, Program
+from qexport.pipeline.stages import Stages
+from qexport.plan.memory import WORKER_BYTES
+from qexport.runner import version_tuple
+from qexport.runtime.session import RunnerSession
+from qexport.runtime.verify import probe_tokens
+
+
+def verify(bundle: StoredBundle, listener: Listener) -> Verification:
+    stages = Stages(listener, allowed_memory() - WORKER_BYTES)
+    compiler, program = _opened(stages, bundle)
+    tokens = stages.aside("tokenizer", lambda: probe_tokens(Tokenizer(bundle.path), compiler.target.context))
+    return compiler.verify(program, tokens)
+
+
+def emulator_session(bundle: StoredBundle) -> RunnerSession:
+    compiler, program = _opened(Stages(ignore, forks=False), bundle)
+    return compiler.emulator_session(program)
+
+
+def _opened(stages: Stages, bundle: StoredBundle) -> tuple[Compiler, Program]:
+    manifest = bundle.manifest
+    compiled_by, installed = manifest.versions["qnn"], sdk.qnn_version()
+    if version_tuple(installed) < version_tuple(compiled_by):
+        raise QexportError(
+            f"QNN {compiled_by} compiled this bundle, and the QNN {installed} in use here refuses a newer file. "
+            "Upgrade onnxruntime-qnn, or point QNN_SDK_ROOT at a newer SDK."
+        )
+
+    def read() -> tuple[QuantizedModel, Templates]:
+        sdk.activate()
+        model = upgrade.open_model(bundle.path / QUANTIZED)
+        return model, upgrade.templates_in(bundle.path, manifest, model)
+
+    model, templates = stages.aside("reading", read)
+    target, architecture = manifest.settings.only_target(), manifest.model.architecture
+    compiler = Compiler(stages, model, target, manifest.stop_tokens, architecture, manifest.recipe)
+    return compiler, Program.stored(bundle.path / PROGRAM, templates)
