@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import normalize, silu
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-from qexport.artifact.encodings import Encoding
+from qexport.quantized.encodings import Encoding
 
 TOKENS, SIZE, LAST_TOKENS, MARGIN = 4096, 128, 256, 1.5
 DECAYS = torch.tensor([0.5, 0.9, 0.99, 0.999, 0.9999])
@@ -28,11 +28,11 @@ def recurrence(queries, keys, values, decays, strengths, rounded):
     return torch.stack(outputs)
 
 
-def errors(largest_strength, loudness):
-    """Of each head, over the last tokens. The first head's values are `loudness` times the others'."""
+def errors(largest_strength, input_range_ratio):
+    """Of each head, over the last tokens. The first head's values are `input_range_ratio` times the others'."""
     torch.manual_seed(0)
     queries, keys, values = silu(torch.randn(3, TOKENS, len(DECAYS), SIZE))
-    values[:, 0] *= loudness
+    values[:, 0] *= input_range_ratio
     queries, keys = normalize(queries, dim=-1), normalize(keys, dim=-1)
     logarithms = DECAYS.log() * 2 * torch.rand(TOKENS, len(DECAYS))
     strengths = largest_strength * torch.rand(TOKENS, len(DECAYS))
@@ -52,8 +52,8 @@ def errors(largest_strength, loudness):
 
 if __name__ == "__main__":
     print("Decays:", *(f"{decay:.4g}" for decay in DECAYS))
-    for strength, loudness in ((1, 1), (0.05, 1), (1, 30), (0.05, 30)):
+    for strength, input_range_ratio in ((1, 1), (0.05, 1), (1, 30), (0.05, 30)):
         print(
-            f"writes up to {strength}, one head {loudness} times louder:",
-            *map("{:.2%}".format, errors(strength, loudness)),
+            f"writes up to {strength}, one head {input_range_ratio} times louder:",
+            *map("{:.2%}".format, errors(strength, input_range_ratio)),
         )

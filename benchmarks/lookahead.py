@@ -7,15 +7,15 @@ import itertools
 import sys
 from types import SimpleNamespace
 
-from qexport.artifact.encodings import Encoding
+from qexport.checkpoints.loading import load_model
 from qexport.checkpoints.source import locate
 from qexport.htp.interface import Interface
-from qexport.models.load import load_model
+from qexport.inference.lookahead import continue_with_lookahead
+from qexport.inference.session import RunnerSession
 from qexport.models.sections import Decoder
-from qexport.models.tokenizer import Tokenizer
-from qexport.runner import DECODE, PREFILL, Lookahead, Method
-from qexport.runtime.lookahead import continue_with_lookahead
-from qexport.runtime.session import RunnerSession
+from qexport.quantized.encodings import Encoding
+from qexport.runners.target import DECODE, PREFILL, Lookahead, Method
+from qexport.tokenizer.tokenizer import Tokenizer
 
 SHAPES = ["4,3,4", "5,3,3", "8,2,8", "8,3,8", "5,5,3"]
 ANSWER_TOKENS, CONTEXT = 128, 256

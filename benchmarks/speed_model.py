@@ -17,7 +17,7 @@ from scipy.optimize import least_squares
 from qexport.checkpoints.architecture import Architecture, read_architecture
 from qexport.plan.costs import Rates, call_microseconds
 from qexport.quant_recipes.recipe import Recipe
-from qexport.runner import DECODE, Method, Target
+from qexport.runners.target import DECODE, Method, Target
 
 START = {"byte": 20, "block_weight": 12, "score": 2000}
 START |= {"weight_per_token": 0.1, "score_per_token": 100, "output_per_token": 50}

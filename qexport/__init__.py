@@ -45,10 +45,10 @@ if TYPE_CHECKING:
     from qexport.batch.jobs import BatchPlan, plan_batch
     from qexport.batch.run import export_batch
     from qexport.batch.summary import BatchSummary, JobResult
-    from qexport.bundle.generation import Generation
     from qexport.bundle.manifest import Manifest
     from qexport.bundle.stored import Evaluation
     from qexport.events import Generated, Notice, Progress
+    from qexport.inference.requests import Generation
     from qexport.plan.plan import Plan
 else:
     # Each is imported on first use: this file runs before the command line can handle Ctrl-C.

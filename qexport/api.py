@@ -9,18 +9,18 @@ from typing import Any, Self, cast
 
 from qexport.bundle.compile_plan import try_compile_plan
 from qexport.bundle.float_model import Name, find_float_model, remember_float_model
-from qexport.bundle.generation import RUNNER_TOP_P, Decoding, Generation, Messages, history_of, request_of, typed_text
 from qexport.bundle.manifest import AnyManifest, Manifest, read_manifest
 from qexport.bundle.publishing import check_output, staging
 from qexport.bundle.stored import Backend, Evaluation, StoredBundle, StoredModel
 from qexport.bundle.verification import Verification
+from qexport.data.conversations import Message
 from qexport.errors import InputError
 from qexport.events import Event, Listener, Notice, ignore
-from qexport.files.conversations import Message
 from qexport.host import sdk
 from qexport.host.isolation import OnStart, new_log, run_in_worker
-from qexport.plan.host import check_memory, host_warnings
-from qexport.plan.mistakes import Checks
+from qexport.inference.requests import RUNNER_TOP_P, Decoding, Generation, Messages, history_of, request_of, typed_text
+from qexport.plan.host_needs import check_memory, host_warnings
+from qexport.plan.option_errors import Checks
 from qexport.plan.options import MAX_TEXT_TOKENS, ExportOptions
 from qexport.plan.plan import BundlePlan, CompilePlan, Plan
 from qexport.plan.planning import make_plan

@@ -3,31 +3,32 @@
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import cast
 
 from qexport import upgrade
-from qexport.artifact.model import QuantizedModel
-from qexport.bundle.budget import check_size
+from qexport.bundle.device_tokenizer import write_tokenizer
 from qexport.bundle.local_paths import clean_tokenizer_configs
 from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, TEMPLATES, ExportSettings, Manifest, QuantizedManifest
 from qexport.bundle.publishing import seal
-from qexport.bundle.runner_setup import RunnerSetup
+from qexport.bundle.size_check import check_size
 from qexport.bundle.stored import StoredModel
 from qexport.errors import InputError
 from qexport.events import Advance, Listener
 from qexport.files.paths import copy_files
 from qexport.host.cache import Entry, digest, file_sha256
 from qexport.host.redaction import without_folders
+from qexport.host.stages import Stages
 from qexport.host.tasks import Task
 from qexport.host.versions import compiler_versions, library_versions
-from qexport.models.tokenizer import Tokenizer
-from qexport.pipeline.compilation import Compiler, Program
-from qexport.pipeline.first_half import FirstHalf
-from qexport.pipeline.stages import Stages
-from qexport.pipeline.tokenizer import write_tokenizer
-from qexport.plan.memory import WORKER_BYTES
+from qexport.plan.memory_needs import WORKER_BYTES
 from qexport.plan.plan import BundlePlan, CompilePlan, Plan
 from qexport.plan.speed import simulated_speed
-from qexport.runtime.verify import probe_tokens
+from qexport.quantize.first_half import FirstHalf
+from qexport.quantized.model import QuantizedModel
+from qexport.runners.records import RunnerSetup
+from qexport.tokenizer.tokenizer import Tokenizer
+from qexport.verify.compilation import Compiler, Program
+from qexport.verify.emulator_check import probe_tokens
 
 
 def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
@@ -106,7 +107,7 @@ class SecondHalf:
             "warnings": [*map(without_folders, plan.warnings + self._warnings + source.warnings)],
             "about_the_model": source.notes + source.warnings,
         }
-        manifest = seal(folder, Manifest.model_validate(dict(source) | own))
+        manifest = cast(Manifest, seal(folder, Manifest.model_validate(dict(source) | own)))
         if plan.max_size is not None:
             check_size(manifest, plan.max_size)
         return manifest

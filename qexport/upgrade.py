@@ -14,8 +14,14 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig
 
-from qexport.artifact.graph import EXAMPLE_SHAPE, FEW_TOKENS, StoredGraph
-from qexport.artifact.model import (
+from qexport.bundle.manifest import TEMPLATES, Manifest
+from qexport.errors import InputError
+from qexport.htp.template import Templates
+from qexport.models.first_token_scale import FirstTokenScale
+from qexport.models.sections import Decoder
+from qexport.quantize.multipliers import raise_faint_rows
+from qexport.quantized.graph import EXAMPLE_SHAPE, FEW_TOKENS, StoredGraph
+from qexport.quantized.model import (
     FORMAT_VERSION,
     R3_WEIGHT,
     Header,
@@ -25,13 +31,7 @@ from qexport.artifact.model import (
     stored_header,
     write_model,
 )
-from qexport.artifact.prepared import PreparedSection, trace
-from qexport.bundle.manifest import TEMPLATES, Manifest
-from qexport.errors import InputError
-from qexport.htp.template import Templates
-from qexport.models.sections import Decoder
-from qexport.models.sink import Sink
-from qexport.quantize.multipliers import raise_faint_rows
+from qexport.quantized.prepared import PreparedSection, trace
 
 NEUTRAL_OPERAND = {"aten.mul.Tensor": 1, "aten.div.Tensor": 1, "aten.add.Tensor": 0, "aten.sub.Tensor": 0}
 
@@ -53,7 +53,7 @@ def write_newest(older: Path, path: Path) -> None:
     model, tensors = open_model(older), dict[str, Tensor]()
     for name in model.wiring.sections:
         section = model.section(name)
-        raise_faint_rows(section, model.host_section(name).products, model.input_encodings(name))
+        raise_faint_rows(section, model.host_section(name).matmuls, model.input_encodings(name))
         tensors |= section.tensors(name)
     write_model(model.header, tensors, path)
 
@@ -69,7 +69,7 @@ def templates_in(folder: Path, manifest: Manifest, model: QuantizedModel) -> Tem
 
 
 def _from_format_1(old: dict[str, Any], path: Path) -> Header:
-    sink = old.get("sink") and Sink(**old["sink"])
+    sink = old.get("sink") and FirstTokenScale(**old["sink"])
     decoder = Decoder.without_weights(AutoConfig.for_model(**old["config"]), old["context"], sink)
     stored = {key: StoredGraph(**graph) for key, graph in old.get("graphs", {}).items()}
     traced: dict[object, StoredGraph] = {}

@@ -75,7 +75,7 @@ def cli():
 
 @pytest.fixture(scope="session")
 def tokenizer(checkpoint):
-    from qexport.models.tokenizer import Tokenizer
+    from qexport.tokenizer.tokenizer import Tokenizer
 
     return Tokenizer(checkpoint)
 

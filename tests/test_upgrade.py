@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import qexport
 from qexport import upgrade
-from qexport.artifact.model import QuantizedModel
 from qexport.events import ignore
-from qexport.runtime.session import greedy
-from qexport.worker import emulation, use
+from qexport.inference.session import greedy
+from qexport.quantized.model import QuantizedModel
+from qexport.worker import emulation, evaluation
 
 FIXTURES = Path(__file__).parent / "fixtures"
 IDS = {
@@ -26,7 +26,7 @@ OTHER_CHIP = {"SM8550": "SM8750", "SM8450": "SM8650"}
 
 
 def generated(bundle, count):
-    return list(greedy(use.open_session(bundle, "sim"), PROMPT, count, set()))
+    return list(greedy(evaluation.open_session(bundle, "sim"), PROMPT, count, set()))
 
 
 @pytest.mark.parametrize("name", [*IDS, "bundle-format-1"])

@@ -20,7 +20,7 @@ from qexport.checkpoints.source import (
 )
 from qexport.errors import InputError, QexportError
 from qexport.files.schema import problems
-from qexport.plan.mistakes import Checks
+from qexport.plan.option_errors import Checks
 from qexport.plan.options import MIN_CONTEXT, ExportOptions
 from qexport.plan.plan import Plan
 from qexport.plan.planning import check_settings, try_plan

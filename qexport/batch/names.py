@@ -25,11 +25,7 @@ def folder_names(jobs: list[ExportOptions]) -> dict[ExportOptions, str]:
 
 
 def plain_name(job: ExportOptions) -> str:
-    return job.out or _slug(Path(job.model).name, job.soc, _recipe_name(job), _kind(job))
-
-
-def _kind(job: ExportOptions) -> str:
-    return "generic" if job.layout == "generic" else job.mode
+    return job.out or _slug(Path(job.model).name, job.soc, _recipe_name(job), job.kind)
 
 
 def _recipe_name(job: ExportOptions) -> str:

@@ -11,8 +11,8 @@ import ray
 from ray.exceptions import RayError
 
 from qexport.batch import ray_tasks
+from qexport.batch.file_transfer import Parcel, local_inputs, unpack
 from qexport.batch.jobs import Job
-from qexport.batch.parcels import Parcel, local_inputs, unpack
 from qexport.batch.summary import Finished, Send
 from qexport.bundle.describe import size
 from qexport.bundle.manifest import AnyManifest

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from qexport.batch.parcels import Files, Parcel, pack, with_inputs
+from qexport.batch.file_transfer import Files, Parcel, pack, with_inputs
 from qexport.bundle.manifest import AnyManifest
 from qexport.errors import GateError, InputError, QexportError
 from qexport.events import ignore

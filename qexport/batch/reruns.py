@@ -54,7 +54,7 @@ class Reruns:
         return self._identities[weights]
 
     def _is_up_to_date(self, manifest: AnyManifest, plan: Plan, weights_identity: str) -> bool:
-        if manifest.verification:  # it serves a job that asks for less, too
+        if getattr(manifest, "verification", None):  # it serves a job that asks for less, too
             plan = plan.model_copy(update={"verify": True})
         is_whole = all(Path(plan.out, name).is_file() for name in manifest.files)
         if not is_whole or manifest.fingerprint != plan.fingerprint(weights_identity):
@@ -70,8 +70,8 @@ class Reruns:
 
 
 def _default_text_is_missing(listener: Listener) -> bool:
-    from qexport.quantize.sources import DownloadError
-    from qexport.quantize.tasks import load_tasks  # only the worker imports lm-eval
+    from qexport.data.lm_eval_tasks import load_tasks  # only the worker imports lm-eval
+    from qexport.data.sources import DownloadError
 
     try:
         load_tasks(["wikitext"])
@@ -95,7 +95,7 @@ def _check_unedited(job: Job, old: AnyManifest) -> None:
 
 def _check_nothing_is_lost(job: Job, old: AnyManifest, weights_identity: str) -> None:
     plan = job.checked_plan
-    if old.verification and not plan.verify:
+    if getattr(old, "verification", None) and not plan.verify:
         raise _kept(job, "it is verified, and this job would replace it by one that is not")
     if old.checksum is None:  # an earlier release wrote it, and did not say for which command
         return

@@ -1,21 +1,21 @@
 """The plan of the second half alone, from a stored quantized model."""
 
-from qexport import runner
 from qexport.bundle.manifest import AnyManifest
 from qexport.bundle.stored import StoredModel
 from qexport.errors import InputError
 from qexport.plan.budget import budget_warnings, download_bytes, is_over_budget
-from qexport.plan.device import device_warnings
-from qexport.plan.host import estimate
-from qexport.plan.memory import Workload
+from qexport.plan.chip_limits import device_warnings
+from qexport.plan.host_needs import estimate
+from qexport.plan.memory_needs import Workload
 from qexport.plan.methods import method_notes
-from qexport.plan.mistakes import Checks
+from qexport.plan.option_errors import Checks
 from qexport.plan.options import ExportOptions
 from qexport.plan.plan import CompilePlan
 from qexport.plan.planning import check_command, check_target, output_for, target_of
 from qexport.plan.speed import modelled_speed
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import Soc, find_soc, known_soc
+from qexport.runners.target import mask_rank_of
 
 UNMEASURED = "The model was quantized with --no-verify, so nothing says how far it is from float. Run `qexport eval`."
 
@@ -27,7 +27,7 @@ def try_compile_plan(options: ExportOptions, stored: StoredModel, checks: Checks
     options = options.model_copy(update={"context": manifest.settings.context})
     soc = checks.run("soc", find_soc, options.soc)
     recipe = checks.run("soc", _recipe_on, soc, manifest) if soc else None
-    knows_runtime = checks.run("runtime", runner.mask_rank, options.runtime) is not None
+    knows_runtime = checks.run("runtime", mask_rank_of, options.runtime) is not None
     prefill = check_target(options, manifest.model.architecture, checks, knows_runtime)
     if soc is None or recipe is None or checks.mistakes:
         return None

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import jinja2
 
-from qexport.bundle import android
 from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, AnyManifest, Manifest, Quality, Tuning
-from qexport.bundle.runner_setup import runner_temperature
 from qexport.files.printable import UNPRINTABLE, printable
 from qexport.host.redaction import last_name
 from qexport.plan.speed import PROMPT_TOKENS, Speed
-from qexport.runner import PROGRAMS, Target
+from qexport.runners import android
+from qexport.runners.records import runner_temperature
+from qexport.runners.target import PROGRAMS, Target
 
 EXAMPLE_PROMPT, PROMPT_FILE = "Hello!", "prompt.bin"
 USUAL_TEMPERATURE = 0.8

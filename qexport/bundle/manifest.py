@@ -7,17 +7,19 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ValidationError
 
-from qexport.bundle.runner_setup import RunnerSetup
-from qexport.bundle.verification import Compilation, Verification
+from qexport.bundle.verification import Verification
 from qexport.checkpoints.architecture import Architecture
 from qexport.checkpoints.source import Adapter, Source
+from qexport.data.records import Calibration
 from qexport.errors import InputError
 from qexport.files.schema import Record, problems
 from qexport.files.textfile import read_text
 from qexport.host.redaction import last_name
+from qexport.htp.records import Compilation
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.recipe import Recipe
-from qexport.runner import Target
+from qexport.runners.records import RunnerSetup
+from qexport.runners.target import Target
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_CHARACTERS = 1024 * 1024
@@ -56,14 +58,6 @@ class ExportSettings(Target):
     kv_bits: int
     runtime: str | None
     graph_revision: int | None = None  # only in bundles that keep no templates, for `qexport.upgrade`
-
-
-class Calibration(Record):
-    source: Literal["file", "dataset", "task", "sampled"]
-    name: str
-    tokens: int
-    chat_turns: bool
-    fallback_reason: str | None = None  # why the default text was not used
 
 
 class Answer(Record):

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 
@@ -18,19 +17,16 @@ from qexport.bundle.manifest import (
     README,
     AnyManifest,
     FileRecord,
-    Manifest,
-    QuantizedManifest,
     read_any_manifest,
 )
 from qexport.errors import InputError, QexportError
 from qexport.host.cache import Entry, digest, file_sha256
 from qexport.host.pruning import CLOCK_SLACK_SECONDS
 
-Described = TypeVar("Described", Manifest, QuantizedManifest)
 INSIDE = ".qexport-partial-"  # starts the name of a work folder inside the output
 
 
-def seal(folder: Path, manifest: Described) -> Described:
+def seal(folder: Path, manifest: AnyManifest) -> AnyManifest:
     """Write the README and then the manifest, with the checksums of everything else in the folder."""
 
     def record(path: Path) -> FileRecord:
@@ -42,7 +38,7 @@ def seal(folder: Path, manifest: Described) -> Described:
     return write_manifest(folder, manifest.model_copy(update={"files": files | {README: record(folder / README)}}))
 
 
-def write_manifest(folder: Path, manifest: Described) -> Described:
+def write_manifest(folder: Path, manifest: AnyManifest) -> AnyManifest:
     manifest = manifest.model_copy(update={"checksum": _manifest_checksum(manifest.model_dump_json())})
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return manifest

@@ -1,14 +1,7 @@
 """The manifest's record of what was compiled, and of what ran on the emulator."""
 
 from qexport.files.schema import Record
-from qexport.plan.checks import RunFile
-from qexport.plan.costs import CallCost
-
-
-class Compilation(Record):
-    qnn_ops: int
-    compiler_seconds: float
-    simulated: dict[str, CallCost] = {}  # by method; empty for a chip that QNN does not simulate
+from qexport.plan.emulator_runs import RunFile
 
 
 class EmulatorRun(Record):

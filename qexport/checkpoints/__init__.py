@@ -1,1 +1,1 @@
-"""Where a checkpoint is and what it says of itself, read without torch."""
+"""Where a checkpoint is, what it says of itself, and loading it into transformers."""

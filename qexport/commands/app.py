@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from qexport.commands import batch, cache, device, export, tables, use
+from qexport.commands import batch, cache_upkeep, export, on_device, tables, use
 from qexport.commands.repeated_options import SingleValueCommand
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,14 +19,14 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "chat": use.chat,
     "eval": use.evaluate,
     "verify": use.verify,
-    "inspect": device.inspect,
-    "deploy": device.deploy,
-    "explain": device.explain,
-    "doctor": device.doctor,
+    "inspect": on_device.inspect,
+    "deploy": on_device.deploy,
+    "explain": on_device.explain,
+    "doctor": on_device.doctor,
     "socs": tables.socs,
     "models": tables.models,
     "recipes": tables.recipes,
-    "cache": cache.cache,
+    "cache": cache_upkeep.cache,
 }
 for name, command in COMMANDS.items():
     app.command(name, cls=SingleValueCommand)(command)

@@ -17,7 +17,7 @@ from qexport.commands.progress import duration
 from qexport.errors import InputError
 from qexport.host.redaction import last_name
 from qexport.host.sdk import check_compiler
-from qexport.plan.host import host_warnings
+from qexport.plan.host_needs import host_warnings
 from qexport.plan.options import MAX_KL
 from qexport.plan.plan import BundlePlan, Plan
 from qexport.quant_recipes.recipe import AUTO

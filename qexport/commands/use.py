@@ -10,10 +10,10 @@ from typer import Argument, Option
 
 from qexport.api import Bundle, Quantized
 from qexport.bundle.describe import quality_line
-from qexport.bundle.generation import RUNNER_TOP_P
 from qexport.bundle.stored import Backend
 from qexport.commands import output
 from qexport.events import Event, Generated, Notice
+from qexport.inference.requests import RUNNER_TOP_P
 from qexport.plan.options import MAX_TEXT_TOKENS
 from qexport.plan.texts import is_task_file
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from qexport.device import verdicts
 from qexport.device.verdicts import Check
 from qexport.errors import InputError
-from qexport.runner import PROGRAMS
+from qexport.runners.target import PROGRAMS
 
 BACKEND = "libqnn_executorch_backend.so"
 ELF_AARCH64 = 183

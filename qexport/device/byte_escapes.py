@@ -5,7 +5,7 @@ So `deploy` gives it a tokenizer that decodes each such byte as an escape, and r
 
 import re
 
-from qexport.models.tokenizer_json import Content, replace, steps, with_steps
+from qexport.tokenizer.tokenizer_json import Content, replace, steps, with_steps
 
 ESCAPE = "<|byte:{:02X}|>"
 ESCAPES = re.compile(r"(?:<\|byte:[0-9A-F]{2}\|>)+")

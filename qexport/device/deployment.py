@@ -24,7 +24,7 @@ from qexport.host.cache import digest, file_sha256, private_folder
 from qexport.host.isolation import new_log
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.socs import find_soc, known_soc
-from qexport.runner import PROGRAMS
+from qexport.runners.target import PROGRAMS
 
 DEVICE_TMP = "/data/local/tmp"
 STARTED = "started.txt"

@@ -13,10 +13,10 @@ from qexport.device.pte import QNN_HTP, Program, QnnOptions, read_program
 from qexport.device.verdicts import Check
 from qexport.files.paths import user_path
 from qexport.files.schema import Record
-from qexport.models.tokenizer_json import oldest_release
 from qexport.plan.estimates import bytes_per_token
 from qexport.quant_recipes.socs import Soc, find_soc
-from qexport.runner import latest, oldest_for_versions, predates, version_tuple
+from qexport.runners.target import latest, oldest_for_versions, predates, version_tuple
+from qexport.tokenizer.tokenizer_json import oldest_release
 
 
 class Inspection(Record):

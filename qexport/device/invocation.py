@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from qexport.bundle.describe import PROMPT_FILE, prompt_bytes, runner_arguments
 from qexport.bundle.manifest import PROGRAM
-from qexport.bundle.runner_setup import runner_temperature
 from qexport.bundle.stored import StoredBundle
 from qexport.device.byte_escapes import unescape, with_escapes
 from qexport.device.pte import read_program
 from qexport.errors import InputError
-from qexport.runner import PROGRAMS
+from qexport.runners.records import runner_temperature
+from qexport.runners.target import PROGRAMS
 
 ANSWER, PROMPT_TEXT_FILE, ESCAPING_TOKENIZER = "outputs.txt", "prompt.txt", "tokenizer_escaping.json"
 MAX_TEMPERATURE = {"qnn": 100, "generic": 1}
@@ -51,8 +51,11 @@ def invocation_for(bundle: StoredBundle, prompt: str, temperature: float) -> Inv
         raise InputError(f"The temperature {temperature} is not from 0 to {most}. Try 0.8, or 0 for greedy.")
     if not prompt.strip() or re.search("[\ud800-\udfff]", prompt):
         raise InputError(f"The prompt {prompt[:80]!r} is empty or not UTF-8. Give some text with --prompt.")
-    from qexport.models.runtime_tokenizer import composes, read_json  # transformers is slow to import
-    from qexport.models.tokenizer import Tokenizer
+    from qexport.tokenizer.runtime_tokenizer import (
+        composes,  # transformers is slow to import
+        read_json,  # transformers is slow to import
+    )
+    from qexport.tokenizer.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(bundle.path)
     ids = tokenizer.prompt(prompt)

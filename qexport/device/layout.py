@@ -4,7 +4,7 @@ from typing import Literal
 
 from qexport.device.pte import MethodTypes, Program
 from qexport.files.schema import Record
-from qexport.runner import DECODE, FORWARD, OLDEST_GENERIC_RUNNER, OLDEST_RUNNER, PREFILL, PROGRAMS
+from qexport.runners.target import DECODE, FORWARD, OLDEST_GENERIC_RUNNER, OLDEST_RUNNER, PREFILL, PROGRAMS
 
 PER_HEAD_RUNNER, NEWEST_RANK_3_RUNNER = "1.0", "1.3"
 

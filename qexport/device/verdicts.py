@@ -11,7 +11,7 @@ from qexport.errors import QexportError
 from qexport.files.schema import Record
 from qexport.host.sdk import OLDEST_QNN, library_version
 from qexport.quant_recipes.socs import Soc
-from qexport.runner import LAST_RELEASE_ON_OLD_QNN, OLD_QNN, version_tuple
+from qexport.runners.target import LAST_RELEASE_ON_OLD_QNN, OLD_QNN, version_tuple
 
 Status = Literal["ok", "warning", "failed"]
 

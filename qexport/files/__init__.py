@@ -1,1 +1,1 @@
-"""Users' text and YAML files, and the schema that they are read into."""
+"""Paths, text and YAML files as users write them."""

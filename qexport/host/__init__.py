@@ -1,1 +1,1 @@
-"""This machine: the cache, worker processes, versions, and finding QNN."""
+"""This machine: the cache, processes, threads, stages and QNN's libraries."""

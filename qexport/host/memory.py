@@ -12,6 +12,7 @@ from qexport.files.sizes import in_bytes
 LIMIT_FILES = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 LIMIT_VARIABLE = "QEXPORT_MEMORY"
 HOST_SHARE = 0.8  # of the host's memory; the rest is for its other programs
+LOGITS_AT_ONCE = 2**25
 
 
 def total_memory() -> int:

@@ -7,10 +7,10 @@ import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as adaptor
 import numpy as np
 import torch
 
-from qexport.artifact.encodings import Encoding, QuantizedWeight
-from qexport.artifact.model import QuantizedSection
 from qexport.htp.signature import Port
 from qexport.htp.template import Op, TensorSpec
+from qexport.quantized.encodings import Encoding, QuantizedWeight
+from qexport.quantized.model import QuantizedSection
 
 Role, Type, Scheme = adaptor.Qnn_TensorType_t, adaptor.Qnn_DataType_t, adaptor.Qnn_QuantizationEncoding_t
 PORT_TYPES = {

@@ -22,13 +22,13 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from qexport.artifact.encodings import Encoding
-from qexport.artifact.prepared import PreparedSection, trace
 from qexport.errors import QexportError
 from qexport.host.cache import Entry, digest
 from qexport.host.versions import compiler_identity
 from qexport.htp.rewrites import with_plain_table
 from qexport.htp.template import Op, Parameter, Template, TensorSpec
+from qexport.quantized.encodings import Encoding
+from qexport.quantized.prepared import PreparedSection, trace
 
 # Far enough apart that no pass takes two markers for one scale.
 MARKER_STEP = 2.0**-10

@@ -14,7 +14,7 @@ from qexport.errors import GateError
 from qexport.htp.builder import MUTABLE
 from qexport.htp.interface import Interface
 from qexport.htp.signature import Port, Signature
-from qexport.htp.stored import StoredProgram
+from qexport.htp.stored_program import StoredProgram
 
 
 @contextmanager

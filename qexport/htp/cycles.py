@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from qexport.htp.detours import Function, detour, qnn_function
-from qexport.plan.costs import CallCost
+from qexport.htp.qnn_hooks import Function, hook, qnn_function
+from qexport.htp.records import CallCost
 
 BASIC_PROFILE = 1
 # From QnnHtpProfile.h.
@@ -47,9 +47,9 @@ def watching_compiler() -> Iterator[dict[str, CallCost]]:
         return status
 
     with (
-        detour("backendCreate", create_backend),
-        detour("graphCreate", create_graph),
-        detour("graphFinalize", finalize_graph),
+        hook("backendCreate", create_backend),
+        hook("graphCreate", create_graph),
+        hook("graphFinalize", finalize_graph),
     ):
         yield costs
 

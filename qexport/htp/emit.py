@@ -1,11 +1,11 @@
 """Builds a QNN graph by emitting each section's template with that section's weights and encodings."""
 
-from qexport.artifact.encodings import Encoding
-from qexport.artifact.prepared import require_same_encodings
 from qexport.htp.builder import Graph, GraphBuilder, Value, Weights, template_tensor
 from qexport.htp.signature import Signature
 from qexport.htp.template import Op, Templates
 from qexport.models.wiring import MASK, WINDOW_MASK
+from qexport.quantized.encodings import Encoding
+from qexport.quantized.prepared import require_same_encodings
 
 
 class Emitter:

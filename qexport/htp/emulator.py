@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qexport.host.cores import on_one_core
 from qexport.htp.interface import Interface
-from qexport.runner import Method
+from qexport.runners.target import Method
 
 
 class Emulator:

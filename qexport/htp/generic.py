@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qexport.artifact.encodings import Encoding
 from qexport.htp.builder import Graph, Value
 from qexport.htp.emit import Emitter
 from qexport.htp.signature import GenericSignature, Port, StateBuffer
 from qexport.htp.template import Op, Parameter, integers
 from qexport.models.wiring import LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
+from qexport.quantized.encodings import Encoding
 
 
 class GenericEmitter(Emitter):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from qexport.artifact.model import QuantizedModel
 from qexport.htp.signature import GenericSignature, QnnSignature, Signature
-from qexport.runner import Lookahead, Method, RunnerLayout, Target
+from qexport.quantized.model import QuantizedModel
+from qexport.runners.target import Lookahead, Method, RunnerLayout, Target
 
 
 @dataclass(frozen=True)

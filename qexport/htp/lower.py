@@ -9,25 +9,24 @@ from typing import Any
 
 import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as adaptor
 
-from qexport.artifact.model import QuantizedModel
-from qexport.bundle.verification import Compilation
 from qexport.errors import QexportError
 from qexport.files.schema import Record
 from qexport.host.isolation import release_memory
 from qexport.htp.builder import Graph, Weights
 from qexport.htp.contract import opened_context
 from qexport.htp.cycles import watching_compiler
-from qexport.htp.detours import Function, detour
 from qexport.htp.emit import Emitter
 from qexport.htp.generic import GenericEmitter
 from qexport.htp.interface import Interface
 from qexport.htp.program import Context, Edges, write_program
+from qexport.htp.qnn_hooks import Function, hook
+from qexport.htp.records import CallCost, Compilation
 from qexport.htp.specs import compile_specs
 from qexport.htp.template import Templates
 from qexport.htp.tiles import tile_channels, tiles_of
-from qexport.plan.costs import CallCost
 from qexport.quant_recipes.socs import find_soc
-from qexport.runner import Target
+from qexport.quantized.model import QuantizedModel
+from qexport.runners.target import Target
 
 
 class Shard(Record):
@@ -87,7 +86,7 @@ def _freeing(weights: Weights, graphs: int) -> AbstractContextManager[None]:
         release_memory()
         return status
 
-    return detour("graphFinalize", finalize_graph)
+    return hook("graphFinalize", finalize_graph)
 
 
 def _tiles(model: QuantizedModel, target: Target) -> AbstractContextManager[None]:

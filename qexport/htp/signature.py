@@ -6,9 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qexport.artifact.encodings import Encoding
-from qexport.artifact.model import QuantizedModel
-from qexport.artifact.prepared import OUTPUT
 from qexport.checkpoints.architecture import family_of
 from qexport.errors import InputError
 from qexport.models.wiring import (
@@ -22,7 +19,10 @@ from qexport.models.wiring import (
     State,
     layer_name,
 )
-from qexport.runner import Method
+from qexport.quantized.encodings import Encoding
+from qexport.quantized.model import QuantizedModel
+from qexport.quantized.prepared import OUTPUT
+from qexport.runners.target import Method
 
 
 class Port(NamedTuple):

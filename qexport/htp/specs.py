@@ -8,7 +8,7 @@ from executorch.backends.qualcomm.utils import utils as qnn
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
 from qexport.quant_recipes.socs import Soc, find_soc
-from qexport.runner import Target
+from qexport.runners.target import Target
 
 
 def compile_specs(target: Target, spill_fill_bytes: int = 0) -> list[Any]:

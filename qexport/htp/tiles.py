@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from ctypes import c_char_p, c_int32, c_uint32, c_void_p
 from typing import Any
 
-from qexport.htp.detours import Function, detour
+from qexport.htp.qnn_hooks import Function, hook
 
 TILE_CHANNELS = (64, 128, 256, 512, 1024, 2048)
 # With a larger tile than this share of the on-chip memory, prefill cuts it again, and the two methods share nothing.
@@ -55,4 +55,4 @@ def tiles_of(channels: int) -> AbstractContextManager[None]:
         # A QNN that does not know the key compiles as it always did.
         return create(context, name, configs, handle) and create(context, name, given, handle)
 
-    return detour("graphCreate", create_graph)
+    return hook("graphCreate", create_graph)

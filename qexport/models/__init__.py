@@ -1,1 +1,1 @@
-"""Loading a checkpoint, and the static decoder made of transformers' layers."""
+"""Transformers' decoder, cut into static sections."""

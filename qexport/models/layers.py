@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qexport.models import query_scale
 from qexport.models.attention import StaticLayerCache, whole_history
-from qexport.models.leaves import History, Projection, hadamard
+from qexport.models.htp_modules import History, Projection, hadamard
 
 
 class Layer(nn.Module):

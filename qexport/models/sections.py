@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from qexport.checkpoints.precision import float_rows, let_go, look_up
 from qexport.errors import InputError
+from qexport.host.matmul import row_pieces
 from qexport.models import query_scale
 from qexport.models.attention import IMPLEMENTATION
+from qexport.models.first_token_scale import FirstTokenScale, ScaledLayer
+from qexport.models.htp_modules import Norm, Projection, use_htp_modules
 from qexport.models.layers import AttentionLayer, ConvolutionLayer, Gemma4Layer, Layer
-from qexport.models.leaves import Norm, Projection, swap_leaves
-from qexport.models.precision import float_rows, let_go, look_up
-from qexport.models.products import row_pieces
-from qexport.models.sink import ScaledLayer, Sink
 from qexport.models.wiring import (
     HISTORY,
     KEYS,
@@ -83,8 +83,8 @@ def projections(section: nn.Module) -> dict[str, Projection]:
 class Decoder:
     """Builds float32 sections from a transformers model, one at a time, and leaves the model as it is."""
 
-    def __init__(self, model: Any, context: int, sink: Sink | None = None) -> None:
-        self.model, self.config, self.context, self.sink = model, model.config, context, sink
+    def __init__(self, model: Any, context: int, first_token: FirstTokenScale | None = None) -> None:
+        self.model, self.config, self.context, self.first_token = model, model.config, context, first_token
         self.body = model.base_model
         self._final_norm: Any = getattr(self.body, "norm", getattr(self.body, "embedding_norm", None))
         has_parts = all(hasattr(self.body, part) for part in ("embed_tokens", "layers", "rotary_emb"))
@@ -108,11 +108,11 @@ class Decoder:
         self._rope_by_type = isinstance(self._rotary.rope_type, dict)
 
     @classmethod
-    def without_weights(cls, config: Any, context: int, sink: Sink | None = None) -> Self:
+    def without_weights(cls, config: Any, context: int, first_token: FirstTokenScale | None = None) -> Self:
         """A decoder whose sections have the right shapes and hold zeros."""
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        return cls(model.eval(), context, sink)
+        return cls(model.eval(), context, first_token)
 
     def head_shape(self, index: int) -> tuple[int, int]:
         """A layer's number of key heads, and their size."""
@@ -136,7 +136,7 @@ class Decoder:
 
     def rope_of(self, index: int) -> str:
         """The name of the RoPE section that feeds a layer."""
-        if self.sink and index >= self.sink.layer:
+        if self.first_token and index >= self.first_token.layer:
             return SCALED_ROPE
         return f"rope.{self.layer_types[index]}" if self._rope_by_type else "rope"
 
@@ -196,8 +196,8 @@ class Decoder:
             for key, value in vars(module).items()
             if isinstance(value, bool | int | float | str) and key != "layer_idx" and not key.startswith("_")
         ]
-        makes_sink = self.sink is not None and index == self.sink.layer
-        return (self.rope_of(index), makes_sink, *settings, *(weight.shape for weight in layer.parameters()))
+        scales_first = self.first_token is not None and index == self.first_token.layer
+        return (self.rope_of(index), scales_first, *settings, *(weight.shape for weight in layer.parameters()))
 
     @property
     def vocabulary_pieces(self) -> list[slice]:
@@ -219,13 +219,13 @@ class Decoder:
     def _layer(self, index: int) -> Layer:
         layer, (_, size) = self._copy(self.body.layers[index]), self.head_shape(index)
         if self.reach_of(index):
-            swap_leaves(layer, self.config, size)
+            use_htp_modules(layer, self.config, size)
             return ConvolutionLayer(layer).eval()
         layer.self_attn.config._attn_implementation = IMPLEMENTATION
         query_scale.take_out_of(layer)
-        swap_leaves(layer, self.config, size)
-        if self.sink and index >= self.sink.layer:
-            return ScaledLayer(layer, size, index == self.sink.layer).eval()
+        use_htp_modules(layer, self.config, size)
+        if self.first_token and index >= self.first_token.layer:
+            return ScaledLayer(layer, size, index == self.first_token.layer).eval()
         return (Gemma4Layer if self.config.model_type == "gemma4_text" else AttentionLayer)(layer, size).eval()
 
     def _embedding(self, tokens: Tensor) -> Embedding:
@@ -249,7 +249,11 @@ class Decoder:
         layer_type = name.split(".")[1:] if self._rope_by_type else []
         cos, sin = self._rotary(torch.zeros(1), torch.arange(self.context)[None], *layer_type)
         tables = query_scale.with_scales(cos[0], sin[0], self.config)
-        return Rope(*map(self.sink.with_gains, tables)) if self.sink and name == SCALED_ROPE else Rope(*tables)
+        return (
+            Rope(*map(self.first_token.with_gains, tables))
+            if self.first_token and name == SCALED_ROPE
+            else Rope(*tables)
+        )
 
     def _head(self, tokens: slice | Tensor) -> Head:
         norm, linear = self._copy(self._final_norm), self.model.get_output_embeddings()

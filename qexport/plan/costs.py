@@ -3,23 +3,13 @@
 from typing import Any, NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
-from qexport.files.schema import Record, Settings
+from qexport.files.schema import Settings
 from qexport.plan.estimates import matrix_bytes
 from qexport.quant_recipes.recipe import HEAD, Recipe
-from qexport.runner import Method
+from qexport.runners.target import Method
 
 # Transfers and arithmetic overlap, so a layer takes a little more than the longer of the two.
 OVERLAP = 3
-
-
-class CallCost(Record):
-    microseconds: int = 0
-    least_microseconds: int = 0
-    most_microseconds: int = 0
-    read_bytes: int = 0
-
-    def plus(self, other: "CallCost") -> "CallCost":
-        return CallCost(**{name: value + getattr(other, name) for name, value in self})
 
 
 class Work(NamedTuple):

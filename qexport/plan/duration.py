@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
-from qexport.plan.checks import Check, planned_checks
-from qexport.plan.memory import Workload, shard_weights
+from qexport.plan.emulator_runs import Check, planned_checks
+from qexport.plan.memory_needs import Workload, shard_weights
 from qexport.quant_recipes.recipe import Recipe
-from qexport.runner import Target
+from qexport.runners.target import Target
 
 # Seconds of one core on the host that they were fitted on. The probes say how this one compares.
 PRODUCT_PROBE, CODE_PROBE = 0.002, 0.002

@@ -3,7 +3,7 @@
 from qexport.checkpoints.architecture import Architecture
 from qexport.files.schema import Record
 from qexport.quant_recipes.recipe import Recipe, WeightFormat
-from qexport.runner import Target
+from qexport.runners.target import Target
 
 # Measured on compiled files; docs/performance.md compares them with the results.
 BYTES_PER_ROW = 8

@@ -3,30 +3,37 @@
 import contextlib
 from typing import get_args
 
-from qexport import runner
 from qexport.checkpoints.architecture import Architecture
 from qexport.errors import InputError
 from qexport.plan.options import ExportOptions
+from qexport.runners.target import (
+    OLDEST_BY_MODEL_VERSION,
+    OLDEST_GENERIC_RUNNER,
+    Lookahead,
+    RunnerLayout,
+    Target,
+    predates,
+)
 
 PREFILL = 128
 # The cheapest for each token of a chat answer; docs/speed.md has the others that were tried.
-LOOKAHEAD = runner.Lookahead(window=4, ngram=3, guesses=4)
+LOOKAHEAD = Lookahead(window=4, ngram=3, guesses=4)
 
 
 def check_layout(options: ExportOptions, model: Architecture) -> None:
     if options.layout == "qnn":
         if obstacle := model.qnn_runner_obstacle:
             raise InputError(f"qnn_llama_runner has no place for {obstacle}. Use --layout generic.")
-        oldest = runner.OLDEST_BY_MODEL_VERSION.get(model.family.runner)
-        if oldest and runner.predates(options.runtime, oldest):
+        oldest = OLDEST_BY_MODEL_VERSION.get(model.family.runner)
+        if oldest and predates(options.runtime, oldest):
             raise InputError(
                 f"qnn_llama_runner of {options.runtime} aborts on {model.family.runner} models. "
                 f"Use --runtime {oldest} or later, or --layout generic."
             )
     elif options.mode == "lookahead":
         raise InputError("The generic runner takes one token a call. Drop --mode lookahead, or --layout generic.")
-    elif runner.predates(options.runtime, runner.OLDEST_GENERIC_RUNNER):
-        raise InputError(f"--layout generic needs ExecuTorch {runner.OLDEST_GENERIC_RUNNER} or later. Use a newer one.")
+    elif predates(options.runtime, OLDEST_GENERIC_RUNNER):
+        raise InputError(f"--layout generic needs ExecuTorch {OLDEST_GENERIC_RUNNER} or later. Use a newer one.")
 
 
 def check_context(options: ExportOptions, model: Architecture) -> None:
@@ -47,7 +54,7 @@ def check_context(options: ExportOptions, model: Architecture) -> None:
 
 def with_fitting_layout(options: ExportOptions, model: Architecture) -> ExportOptions:
     """A quantized model is for no runner yet, so it is planned for the first that can run it."""
-    for layout in get_args(runner.RunnerLayout):
+    for layout in get_args(RunnerLayout):
         with contextlib.suppress(InputError):
             check_layout(changed := options.model_copy(update={"layout": layout}), model)
             check_context(changed, model)
@@ -78,7 +85,7 @@ def choose_prefill(options: ExportOptions, model: Architecture) -> int | None:
     return prefill
 
 
-def method_notes(target: runner.Target) -> list[str]:
+def method_notes(target: Target) -> list[str]:
     if target.layout == "generic":
         return ["The generic runner reads a prompt a token at a time, so no faster than it writes."]
     if target.lookahead:

@@ -9,7 +9,7 @@ from qexport.errors import InputError
 from qexport.files.schema import AnyCase, Settings, problems
 from qexport.files.sizes import in_bytes
 from qexport.quant_recipes.recipe import is_auto
-from qexport.runner import RunnerLayout
+from qexport.runners.target import RunnerLayout
 
 MIN_CONTEXT, MAX_CONTEXT = 16, 32_768
 MAX_TEXT_TOKENS = 262_144
@@ -70,6 +70,10 @@ class ExportOptions(Settings):
     def file_mode(self) -> Mode:
         """The generic runner has one method, which takes one token."""
         return "kv" if self.layout == "generic" else self.mode
+
+    @property
+    def kind(self) -> str:
+        return "generic" if self.layout == "generic" else self.mode
 
     @classmethod
     def checked(cls, **options: Any) -> Self:

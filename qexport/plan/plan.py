@@ -2,21 +2,21 @@
 
 import secrets
 
-from qexport import runner
 from qexport.checkpoints.architecture import Architecture
 from qexport.checkpoints.source import Adapter, Source
-from qexport.files.data import hub_data, public_name
+from qexport.data.reading import hub_data, public_name
 from qexport.host.cache import digest
 from qexport.host.versions import code_identity, compiler_identity
 from qexport.plan.estimates import Estimates
-from qexport.plan.memory import Workload
+from qexport.plan.memory_needs import Workload
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.recipe import Recipe
+from qexport.runners.target import Target
 
 UNUSED = ("out", "force", "estimates", "speed", "notes", "warnings")  # by a fingerprint
 
 
-class BundlePlan(runner.Target):
+class BundlePlan(Target):
     """What the second half needs to know, wherever the quantized model comes from."""
 
     command: str = "export"

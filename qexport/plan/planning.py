@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from qexport import runner
 from qexport.checkpoints.architecture import Architecture
 from qexport.errors import InputError
 from qexport.files.paths import output_path
-from qexport.plan import auto
+from qexport.plan import stand_in
 from qexport.plan.budget import Alternative, budget_warnings, download_bytes, is_over_budget, over_budget
-from qexport.plan.device import device_warnings
+from qexport.plan.chip_limits import device_warnings
 from qexport.plan.estimates import sizes_of
-from qexport.plan.host import estimate
-from qexport.plan.memory import Workload
+from qexport.plan.find_model import PlannedModel, plan_model
+from qexport.plan.host_needs import estimate
+from qexport.plan.memory_needs import Workload
 from qexport.plan.methods import (
     LOOKAHEAD,
     check_context,
@@ -24,8 +24,7 @@ from qexport.plan.methods import (
     method_notes,
     with_fitting_layout,
 )
-from qexport.plan.mistakes import Checks
-from qexport.plan.model import PlannedModel, plan_model
+from qexport.plan.option_errors import Checks
 from qexport.plan.options import REFUSED, ExportOptions
 from qexport.plan.plan import Plan
 from qexport.plan.shards import with_shards
@@ -33,6 +32,7 @@ from qexport.plan.speed import modelled_speed
 from qexport.plan.texts import Texts, plan_texts
 from qexport.quant_recipes.recipe import AUTO, HEAD, Recipe, built_in_recipes, find_recipe, is_auto
 from qexport.quant_recipes.socs import Soc, find_soc
+from qexport.runners.target import PROGRAMS, Target, mask_rank_of
 
 # GPTQ needs many tokens to round to 4 bits; ranges and wider weights gain nothing from them.
 CALIBRATION_TOKENS, CALIBRATION_TOKENS_4_BIT = 4096, 16_384
@@ -96,7 +96,7 @@ def check_settings(options: ExportOptions, checks: Checks) -> _Settings | None:
     recipe = checks.run("recipe", _recipe_for, soc, options.recipe) if soc else None
     if soc is None and options.recipe:
         checks.run("recipe", find_recipe, options.recipe)
-    mask_rank = checks.run("runtime", runner.mask_rank, options.runtime)
+    mask_rank = checks.run("runtime", mask_rank_of, options.runtime)
     texts = checks.run_on(options, "calib" if options.calib else "eval_text", plan_texts)
     if soc is None or recipe is None or mask_rank is None or texts is None:
         return None
@@ -118,7 +118,7 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
     if options.max_size is not None and is_over_budget(options.max_size, download):
         raise over_budget(options.max_size, download, False, [*_alternatives(options, settings, architecture, prefill)])
     blocks = [] if chooses_mix else sorted(set(_block_notes(architecture, recipe)))
-    hints = [auto.NOTE.format(recipe.summary)] if chooses_mix else _speed_notes(architecture, recipe, target)
+    hints = [stand_in.NOTE.format(recipe.summary)] if chooses_mix else _speed_notes(architecture, recipe, target)
     warnings = [
         *device_warnings(target, soc, architecture, recipe, options.runtime, estimates),
         *budget_warnings(options.max_size, download),
@@ -155,14 +155,12 @@ def output_for(options: ExportOptions, model: str, *ending: str) -> str:
     return str(output_path(options.out or name))
 
 
-def _target(options: ExportOptions, settings: _Settings, model: Architecture, prefill: int | None) -> runner.Target:
+def _target(options: ExportOptions, settings: _Settings, model: Architecture, prefill: int | None) -> Target:
     return target_of(options, settings.soc, settings.recipe, model, prefill)
 
 
-def target_of(
-    options: ExportOptions, soc: Soc, recipe: Recipe, model: Architecture, prefill: int | None
-) -> runner.Target:
-    whole = runner.Target(
+def target_of(options: ExportOptions, soc: Soc, recipe: Recipe, model: Architecture, prefill: int | None) -> Target:
+    whole = Target(
         soc=soc.name,
         mode=options.file_mode,
         layout=options.layout,
@@ -172,7 +170,7 @@ def target_of(
         weight_sharing=bool(prefill and recipe.weight_sharing and not options.emulator),
         emulator=options.emulator,
         shards=(model.layers,),
-        mask_rank=runner.mask_rank(options.runtime),
+        mask_rank=mask_rank_of(options.runtime),
     )
     return with_shards(whole, model, recipe, options.shards)
 
@@ -185,7 +183,7 @@ def _download(options: ExportOptions, settings: _Settings, model: Architecture, 
 def _with_stand_in(
     options: ExportOptions, max_size: int, settings: _Settings, model: Architecture, prefill: int | None
 ) -> _Settings:
-    for recipe in auto.stand_ins(settings.recipe, settings.soc):
+    for recipe in stand_in.stand_ins(settings.recipe, settings.soc):
         settings = settings._replace(recipe=recipe)
         if (size := _download(options, settings, model, prefill)) <= max_size:
             return settings
@@ -197,7 +195,7 @@ def _alternatives(
 ) -> Iterator[Alternative]:
     """Each recipe that the chip runs, as asked and then in each form that holds the weights once."""
     soc, own = settings.soc, settings.recipe
-    *_, smallest_mix = auto.stand_ins(_recipe_for(soc, AUTO), soc)
+    *_, smallest_mix = stand_in.stand_ins(_recipe_for(soc, AUTO), soc)
     others = [*(_recipe_for(soc, name) for name in _legal_recipes(soc)), smallest_mix]
     recipes = [own, *(recipe for recipe in others if recipe != own)]
     for flags, price, changed in [("", "", options), *_single_methods(options, settings, model, prefill)]:
@@ -223,11 +221,11 @@ def _single_methods(
     with contextlib.suppress(InputError):
         check_layout(generic, model)
         flags = "--layout generic --mode kv" if options.mode == "lookahead" else "--layout generic"
-        yield flags, f"{price}, and the file is for {runner.PROGRAMS['generic']}", generic
+        yield flags, f"{price}, and the file is for {PROGRAMS['generic']}", generic
     yield "--mode kv", f"{price}, and Android's stock module cannot load the file", kv
 
 
-def _speed_notes(model: Architecture, recipe: Recipe, target: runner.Target) -> Iterator[str]:
+def _speed_notes(model: Architecture, recipe: Recipe, target: Target) -> Iterator[str]:
     soc, own = find_soc(target.soc), modelled_speed(model, recipe, target).decode_tokens_per_second
     for name in _legal_recipes(soc):
         other = _recipe_for(soc, name)

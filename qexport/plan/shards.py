@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from qexport.checkpoints.architecture import Architecture
 from qexport.host.memory import allowed_memory
-from qexport.plan.device import SAFE_SHARE, shard_demand
+from qexport.plan.chip_limits import SAFE_SHARE, shard_demand
 from qexport.plan.estimates import section_bytes, sizes_of
-from qexport.plan.memory import WORKER_BYTES, by_shard, compiler_bytes
+from qexport.plan.memory_needs import WORKER_BYTES, by_shard, compiler_bytes
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import find_soc
-from qexport.runner import Target
+from qexport.runners.target import Target
 
 
 def with_shards(target: Target, model: Architecture, recipe: Recipe, count: int | None) -> Target:

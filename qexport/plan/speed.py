@@ -9,10 +9,11 @@ from typing import Literal
 from qexport.checkpoints.architecture import Architecture
 from qexport.files.schema import Record, Settings
 from qexport.files.yamlfile import read_table
-from qexport.plan.costs import CallCost, Rates, call_microseconds
+from qexport.htp.records import CallCost
+from qexport.plan.costs import Rates, call_microseconds
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import find_soc
-from qexport.runner import Target
+from qexport.runners.target import Target
 
 PROMPT_TOKENS = 128
 # What a lookahead call gives in chat answers of SmolLM2-135M: usually, and at least and at most in an answer.

@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from qexport.checkpoints.stamps import Stamps
+from qexport.data.folders import CALIBRATION, EVALUATION
+from qexport.data.reading import HubData, data_files, data_identity, hub_data, read_data
 from qexport.errors import InputError
-from qexport.files.data import HubData, data_files, data_identity, hub_data, read_data
-from qexport.files.data_folders import CALIBRATION, EVALUATION
+from qexport.files.change_detection import Stamps
 from qexport.files.paths import user_path
 from qexport.files.textfile import check_regular_file
-from qexport.plan.blame import blaming
+from qexport.plan.option_errors import blaming
 from qexport.plan.options import ExportOptions
 
 HUB_TIMEOUT_SECONDS = 10

@@ -1,1 +1,1 @@
-"""Calibration text, weight rounding and activation ranges."""
+"""The first half: from a checkpoint to integers and encodings."""

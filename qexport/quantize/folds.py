@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qexport.models.htp_modules import Projection
 from qexport.models.layers import AttentionLayer, Layer
-from qexport.models.leaves import Projection
 from qexport.models.sections import Embedding, Head, projections
 
 # No channel is scaled by more than this, so that one that calibration never excited stays harmless.

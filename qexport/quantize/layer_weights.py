@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from qexport.artifact.encodings import QuantizedWeight
-from qexport.models.leaves import Projection
-from qexport.models.threads import in_threads
+from qexport.host.threads import in_threads
+from qexport.models.htp_modules import Projection
 from qexport.models.wiring import stored_name
 from qexport.quant_recipes.recipe import EIGHT_BITS, WeightFormat
 from qexport.quantize.rounding import is_too_coarse, round_weight
 from qexport.quantize.statistics import Statistics
+from qexport.quantized.encodings import QuantizedWeight
 
 PIECE_ROWS = 2048
 
@@ -32,16 +32,16 @@ def round_projections(
         for path, module in layer.named_modules()
         if isinstance(module, Projection)
     }
-    feedback = functools.cache(statistics.feedback)
+    factor = functools.cache(statistics.factor)
     locks = {(reader, form.block): threading.Lock() for _, form, reader in matrices.values()}
 
     def round_piece(piece: tuple[int, str]) -> QuantizedWeight:
         start, (values, form, reader) = piece[0], matrices[piece[1]]
         with locks[reader, form.block]:
-            fitted = feedback(reader, form.block) if reader else None
+            fitted = factor(reader, form.block) if reader else None
         return round_weight(values[start : start + PIECE_ROWS], form, fitted)
 
-    # Every matrix's first piece comes first, the widest before all, so that threads seldom wait for a feedback.
+    # Every matrix's first piece comes first, the widest before all, so that threads seldom wait for a factor.
     starts = {name: range(0, len(matrix.values), PIECE_ROWS) for name, matrix in matrices.items()}
     pieces = [(start, name) for name in matrices for start in starts[name]]
     pieces.sort(key=lambda piece: (piece[0] > 0, -matrices[piece[1]].values.shape[1]))
@@ -53,6 +53,6 @@ def _matrix(role: str, values: Tensor, statistics: Statistics, format_of: Callab
     # Hadamard's entries are exact at 8 bits.
     form = EIGHT_BITS if role.startswith("rotate_") else format_of(role).fitted(values.shape[1])
     reader = statistics.reads_like.get(role)
-    if reader and is_too_coarse(form, statistics.loudness(role)):
+    if reader and is_too_coarse(form, statistics.input_range_ratio(role)):
         form = EIGHT_BITS
     return _Matrix(values, form, reader if statistics.with_hessians else None)

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from qexport.artifact.encodings import ROWS_AT_ONCE, Encoding, QuantizedWeight
-from qexport.artifact.model import QuantizedSection
-from qexport.artifact.prepared import Product
+from qexport.quantized.encodings import ROWS_AT_ONCE, Encoding, QuantizedWeight
+from qexport.quantized.model import QuantizedSection
+from qexport.quantized.prepared import MatMul
 
 # Below 2 ** -24, or 2 ** -32 with a 16-bit operand, the shift wraps around and the channel saturates. On V68 and V69
 # that is so even for a row of zeros. These keep one bit away. Between two activations, `SMALLEST_SCALE` sees to it.
@@ -22,10 +22,10 @@ SMALLEST_MULTIPLIER = {4: 2.0**-23, 8: 2.0**-23, 16: 2.0**-31}
 SIGNIFICANT_BITS = 11
 
 
-def raise_faint_rows(section: QuantizedSection, products: list[Product], inputs: Mapping[str, Encoding]) -> None:
+def raise_faint_rows(section: QuantizedSection, matmuls: list[MatMul], inputs: Mapping[str, Encoding]) -> None:
     """Round each row with too small a multiplier again, at the smallest. That moves its output by less than a step."""
     encodings = {**inputs, **section.encodings}
-    for first, second, output in products:
+    for first, second, output in matmuls:
         if weight := section.weights.get(second):
             least = SMALLEST_MULTIPLIER[weight.bits] * encodings[output].scale / encodings[first].scale
             section.weights[second] = _with_scales_from(least, weight)
@@ -41,14 +41,14 @@ def _with_scales_from(least: float, weight: QuantizedWeight) -> QuantizedWeight:
     return dataclasses.replace(weight, codes=codes, scales=weight.scales.clamp(min=least))
 
 
-def fit_multipliers(section: QuantizedSection, products: list[Product], inputs: Mapping[str, Encoding]) -> None:
+def fit_multipliers(section: QuantizedSection, matmuls: list[MatMul], inputs: Mapping[str, Encoding]) -> None:
     """`inputs` has the encodings that belong to earlier sections. Only a faint row's scale moves by more than 0.05%.
 
-    `products` are in the graph's order, so an output's scale is final before a later product reads it.
+    `matmuls` are in the graph's order, so an output's scale is final before a later product reads it.
     """
-    raise_faint_rows(section, products, inputs)
+    raise_faint_rows(section, matmuls, inputs)
     encodings = section.encodings
-    for first, second, output in products:
+    for first, second, output in matmuls:
         ratio = (inputs.get(first) or encodings[first]).scale / encodings[output].scale
         if weight := section.weights.get(second):
             scales = weight.scales * _correction(weight.scales.double() * ratio)

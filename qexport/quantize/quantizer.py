@@ -9,23 +9,17 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from qexport.artifact.encodings import Encoding, QuantizedWeight
-from qexport.artifact.graph import EXAMPLE_SHAPE, FEW_TOKENS, StoredGraph
-from qexport.artifact.host import HostSection
-from qexport.artifact.model import R3_WEIGHT, TABLE, QuantizedSection, join_sections, saved_section
-from qexport.artifact.operands import exact_operands
-from qexport.artifact.prepared import OUTPUT
 from qexport.bundle.local_paths import without_paths
 from qexport.bundle.manifest import QUANTIZED
 from qexport.checkpoints.architecture import families, family_of
 from qexport.events import Advance
 from qexport.host.cache import Entry
+from qexport.host.threads import in_rounds, in_threads, threads_per_op
+from qexport.models.first_token_scale import find_first_token_scale
+from qexport.models.htp_modules import hadamard
+from qexport.models.kv_buffer import head_call, run_section
 from qexport.models.layers import AttentionLayer, Gemma4Layer, Layer
-from qexport.models.leaves import hadamard
 from qexport.models.sections import Decoder, projections, with_shared_tensors
-from qexport.models.sink import find_sink
-from qexport.models.slots import head_call, run_section
-from qexport.models.threads import in_rounds, in_threads, threads_per_op
 from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, layer_index, stored_name
 from qexport.quant_recipes.recipe import HEAD, Recipe, WeightFormat
 from qexport.quantize import folds
@@ -34,6 +28,12 @@ from qexport.quantize.multipliers import fit_multipliers
 from qexport.quantize.ranges import Ranges
 from qexport.quantize.rounding import round_weight
 from qexport.quantize.statistics import Observation, Statistics
+from qexport.quantized.encodings import Encoding, QuantizedWeight
+from qexport.quantized.graph import EXAMPLE_SHAPE, FEW_TOKENS, StoredGraph
+from qexport.quantized.host_section import HostSection
+from qexport.quantized.model import R3_WEIGHT, TABLE, QuantizedSection, join_sections, saved_section
+from qexport.quantized.operands import exact_operands
+from qexport.quantized.prepared import OUTPUT
 
 # R3 costs two small convolutions a layer, so it is used where it shrinks the keys' range by this much.
 R3_GAIN = 1.5
@@ -67,7 +67,7 @@ def quantize_model(
     before_storing: Callable[[], None] = lambda: None,
 ) -> None:
     """Write QUANTIZED into a cache entry, going on from the last section that an earlier run finished."""
-    decoder = Decoder(decoder.model, decoder.context, find_sink(decoder.model, windows))
+    decoder = Decoder(decoder.model, decoder.context, find_first_token_scale(decoder.model, windows))
     quantizer = SectionQuantizer(decoder, recipe, device)
     names = decoder.section_names
     done, stream = _resume(entry, names) or (0, {TOKENS: torch.tensor(windows)[:, None]})
@@ -91,7 +91,7 @@ def quantize_model(
             context=decoder.context,
             window=decoder.window,
             kv_bits=quantizer.kv_bits,
-            first_token_scale=decoder.sink and decoder.sink.model_dump(),
+            first_token_scale=decoder.first_token and decoder.first_token.model_dump(),
         )
     for name in (*names, "head.stream"):
         entry.discard(name)
@@ -151,11 +151,11 @@ class SectionQuantizer:
     def _head(self, name: str, windows: list[Window], given: Encodings) -> tuple[QuantizedSection, Stream]:
         small, sample = self.float_section(name, slice(FEW_TOKENS)), self._sample(name, windows)
         statistics, form = self.observe(name, small, windows), self.recipe.head.fitted(self.decoder.width)
-        feedback = statistics.feedback(HEAD, form.block) if statistics.with_hessians else None
+        factor = statistics.factor(HEAD, form.block) if statistics.with_hessians else None
 
         def round_piece(piece: slice) -> tuple[QuantizedWeight, Tensor | None, Tensor]:
             head = self.float_section(name, piece)
-            rounded = round_weight(head.lm_head.matrix, form, feedback)
+            rounded = round_weight(head.lm_head.matrix, form, factor)
             return rounded, head.lm_head.bias, self.run(name, head, sample)[LOGITS]
 
         parts, biases, logits = zip(*in_threads(round_piece, self.decoder.vocabulary_pieces), strict=True)
@@ -251,7 +251,7 @@ class SectionQuantizer:
         run = partial(self.run, name, lambda *inputs: graph.run(inputs, operands, ranges.observe), wanted=kept)
         outputs = in_threads(run, windows)
         result.encodings, result.mask_depth = ranges.encodings(self.kv_bits), ranges.mask_depth()
-        fit_multipliers(result, graph.products, given)
+        fit_multipliers(result, graph.matmuls, given)
 
         rounded = self.run(name, lambda *inputs: graph.simulate(inputs, operands, result.encodings), sample)
         result.loss = float((rounded[wires.outputs[0]].sub_(exact).norm(dim=-1) / exact.norm(dim=-1)).nanmean())

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from qexport.artifact.encodings import Encoding
-from qexport.artifact.prepared import Origin
 from qexport.errors import InputError
 from qexport.models.wiring import HISTORY
+from qexport.quantized.encodings import Encoding
+from qexport.quantized.prepared import Origin
 
 # Other text goes further than the calibration text did. At 16 bits, room for it costs less than clipping does.
 HEADROOM = 1.5

@@ -11,19 +11,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qexport.artifact.encodings import BLOCK_STEPS, QuantizedWeight
 from qexport.quant_recipes.recipe import WeightFormat
+from qexport.quantized.encodings import BLOCK_STEPS, QuantizedWeight
 
 DAMPING = 0.01  # of the Hessian's mean diagonal
 PANEL = 128  # columns between two matrix-sized updates
 ROWS = 1024  # rows searched at once, so that they stay in the CPU's cache
-# From this range of the inputs on, in lengths of a usual token's, dropped bits add half to the error of 4 bits.
-LOUDEST_INPUT = 40
+# Above this ratio of input range to median token norm, the HTP's truncated accumulator adds 50% to the 4-bit error.
+WIDEST_INPUT_RANGE = 40
 STEP_CHANGES = (1, 0, -1, -2, -3, -4)  # tried on the smallest step that clips nothing
 
 
 @dataclass(frozen=True)
-class Feedback:
+class HessianFactor:
     """What GPTQ needs to know about a projection's inputs."""
 
     importance: Tensor  # [columns]: the mean square of what the later inputs do not explain of each
@@ -31,7 +31,7 @@ class Feedback:
     carry: Tensor  # [columns, columns], in that order: row j says how earlier columns' errors move column j
 
     @classmethod
-    def from_hessian(cls, hessian: Tensor, block: int | None = None) -> "Feedback":
+    def from_hessian(cls, hessian: Tensor, block: int | None = None) -> "HessianFactor":
         energy = hessian.diagonal() + DAMPING * hessian.diagonal().mean() + 1e-20
         reverse = energy.argsort(stable=True)
         if block:
@@ -51,18 +51,18 @@ class Feedback:
         return unexplained.square_().sum(1) / self.importance.sum()
 
 
-def is_too_coarse(form: WeightFormat, loudness: float) -> bool:
+def is_too_coarse(form: WeightFormat, input_range_ratio: float) -> bool:
     """The low bits that the HTP drops from a sum are worth more, the larger a weight's step and the inputs' range."""
-    return form.bits == 4 and not form.block and loudness > LOUDEST_INPUT
+    return form.bits == 4 and not form.block and input_range_ratio > WIDEST_INPUT_RANGE
 
 
-def round_weight(matrix: Tensor, form: WeightFormat, feedback: Feedback | None = None) -> QuantizedWeight:
-    """Round to the nearest code, or with GPTQ if there is `feedback`, made for the format's block."""
+def round_weight(matrix: Tensor, form: WeightFormat, factor: HessianFactor | None = None) -> QuantizedWeight:
+    """Round to the nearest code, or with GPTQ if there is `factor`, made for the format's block."""
     form = form.fitted(matrix.shape[1])
-    if not feedback:
+    if not factor:
         return round_to_nearest(matrix, form, torch.ones(matrix.shape[1], device=matrix.device))
-    scales = torch.cat([_row_scales(rows, form, feedback.importance) for rows in matrix.split(ROWS)])
-    return _weight(*_gptq(matrix, scales, form, feedback), scales, form)
+    scales = torch.cat([_row_scales(rows, form, factor.importance) for rows in matrix.split(ROWS)])
+    return _weight(*_gptq(matrix, scales, form, factor), scales, form)
 
 
 def round_to_nearest(matrix: Tensor, form: WeightFormat, importance: Tensor) -> QuantizedWeight:
@@ -135,12 +135,12 @@ def _best(blocks: Tensor, candidates: list[Tensor], importance: Tensor) -> Tenso
     return torch.stack(candidates).gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
 
-def _gptq(matrix: Tensor, scales: Tensor, form: WeightFormat, feedback: Feedback) -> tuple[Tensor, Tensor]:
+def _gptq(matrix: Tensor, scales: Tensor, form: WeightFormat, factor: HessianFactor) -> tuple[Tensor, Tensor]:
     """The codes, and the blocks' steps."""
-    order, carry, size = feedback.order, feedback.carry, form.block or PANEL
+    order, carry, size = factor.order, factor.carry, form.block or PANEL
     widest = _widest(_unclipped(_blocks(matrix, form), 2)).T
     steps = torch.ones(widest.shape, device=matrix.device)
-    importance = feedback.importance[order]
+    importance = factor.importance[order]
     errors = matrix.T[order].div_(scales)  # a column's weights, until it is rounded; then what the rounding lost
     codes = torch.empty_like(errors, dtype=torch.int16)
     for start in range(0, len(order), PANEL):

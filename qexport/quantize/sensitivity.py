@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qexport.data.calibration import short_windows
 from qexport.events import Advance
+from qexport.host.threads import in_threads, threads_per_op
+from qexport.models.htp_modules import Projection
+from qexport.models.kv_buffer import head_call
 from qexport.models.layers import AttentionLayer
-from qexport.models.leaves import Projection
 from qexport.models.sections import Decoder, projections, with_shared_tensors
-from qexport.models.slots import head_call
-from qexport.models.threads import in_threads, threads_per_op
 from qexport.models.wiring import KEYS, TOKENS, VALUES, layer_index
-from qexport.plan.mix import Sensitivities, formats_for
 from qexport.quant_recipes.recipe import HEAD, Recipe
+from qexport.quantize.mix import Sensitivities, formats_for
 from qexport.quantize.quantizer import SectionQuantizer
-from qexport.quantize.rounding import ROWS, Feedback, is_too_coarse, round_to_nearest
+from qexport.quantize.rounding import ROWS, HessianFactor, is_too_coarse, round_to_nearest
 from qexport.quantize.statistics import Statistics
-from qexport.quantize.text import short_windows
 
 # Rounding looks better on the text that it was fitted to, so a third of these is kept apart for the gradients.
 MOST_TOKENS = 12_288
@@ -59,13 +59,13 @@ def measure_sensitivities(
         inputs = [_inputs(quantizer, name, stream) for stream in streams]
         statistics = quantizer.observe(name, section, inputs[:-apart] or inputs)
         readers = list(dict.fromkeys(statistics.reads_like.values()))
-        by_reader = dict(zip(readers, in_threads(statistics.feedback, readers), strict=True))
-        feedback = {role: by_reader[reader] for role, reader in statistics.reads_like.items()}
-        run = functools.partial(_backward, quantizer, name, section, feedback)
+        by_reader = dict(zip(readers, in_threads(statistics.factor, readers), strict=True))
+        factor = {role: by_reader[reader] for role, reader in statistics.reads_like.items()}
+        run = functools.partial(_backward, quantizer, name, section, factor)
         meters = in_threads(run, zip(range(apart), inputs[-apart:], gradients, strict=True))
         squares = {key: sum(meter.squares[key] for meter in meters) / 2 / tokens for key in meters[0].squares}
-        costs = functools.partial(_costs, projections(section), statistics, feedback, squares)
-        sections.append(dict(zip(feedback, in_threads(costs, feedback), strict=True)))
+        costs = functools.partial(_costs, projections(section), statistics, factor, squares)
+        sections.append(dict(zip(factor, in_threads(costs, factor), strict=True)))
         for store in meters[
             0
         ].peaks:  # an error that is uniform over one step has a twelfth of its square for a variance
@@ -85,12 +85,12 @@ def _backward(
     quantizer: SectionQuantizer,
     name: str,
     original: nn.Module,
-    feedback: dict[str, Feedback],
+    factor: dict[str, HessianFactor],
     window: tuple[int, Wires, Wires],
 ) -> "_Meter":
     """Takes the gradients of a window's outputs from those that are known, and adds those of its inputs."""
     (seed, given, known), section = window, with_shared_tensors(original)
-    meter, leaves = _Meter(section, feedback), {wire: rows.detach().requires_grad_() for wire, rows in given.items()}
+    meter, leaves = _Meter(section, factor), {wire: rows.detach().requires_grad_() for wire, rows in given.items()}
     if name == "head":
         step = head_call(quantizer.decoder.vocabulary)
         _draw_tokens(section, next(iter(leaves.values())), step, torch.Generator().manual_seed(seed))
@@ -104,13 +104,13 @@ def _backward(
 def _costs(
     parts: dict[str, Projection],
     statistics: Statistics,
-    feedback: dict[str, Feedback],
+    factor: dict[str, HessianFactor],
     squares: dict[str, Any],
     role: str,
 ) -> dict[str, float]:
-    matrix, importance, costs = parts[role].matrix, feedback[role].importance, {}
+    matrix, importance, costs = parts[role].matrix, factor[role].importance, {}
     for form in formats_for(matrix.shape[1]):
-        if role == HEAD or not is_too_coarse(form, statistics.loudness(role)):
+        if role == HEAD or not is_too_coarse(form, statistics.input_range_ratio(role)):
             errors = [
                 round_to_nearest(rows, form, importance).dequantize().sub_(rows).square_() @ importance
                 for rows in matrix.split(ROWS)
@@ -136,20 +136,20 @@ def _draw_tokens(head: nn.Module, hidden: Tensor, step: int, generator: torch.Ge
 class _Meter:
     """Sums the squared gradients at the outputs of one section's projections, and at its keys and values."""
 
-    def __init__(self, section: nn.Module, feedback: dict[str, Feedback]) -> None:
+    def __init__(self, section: nn.Module, factor: dict[str, HessianFactor]) -> None:
         """The hooks stay, so the section is a copy."""
         self.squares: dict[str, Any] = defaultdict(float)
         self.peaks: dict[str, float] = defaultdict(float)
         for name, projection in projections(section).items():
-            if name in feedback:
-                projection.register_forward_hook(functools.partial(self._output, name, feedback[name]))
+            if name in factor:
+                projection.register_forward_hook(functools.partial(self._output, name, factor[name]))
         if isinstance(section, AttentionLayer):
             section.register_forward_hook(self._cache)
 
     def _output(
-        self, name: str, feedback: Feedback, module: nn.Module, arguments: tuple[Tensor], output: Tensor
+        self, name: str, factor: HessianFactor, module: nn.Module, arguments: tuple[Tensor], output: Tensor
     ) -> None:
-        reach = feedback.reach(arguments[0].detach().flatten(0, -2))
+        reach = factor.reach(arguments[0].detach().flatten(0, -2))
         output.register_hook(lambda gradient: self._add(name, reach @ gradient.flatten(0, -2).square()))
 
     def _cache(self, module: nn.Module, arguments: Any, outputs: tuple[Tensor, ...]) -> None:

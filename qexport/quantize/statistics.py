@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qexport.host.matmul import add_matmul
+from qexport.host.threads import in_threads
 from qexport.models.layers import AttentionLayer
-from qexport.models.products import add_product
 from qexport.models.sections import projections
-from qexport.models.threads import in_threads
-from qexport.quantize.rounding import Feedback
+from qexport.quantize.rounding import HessianFactor
 
 # A few tokens, above all the first, have activations hundreds of times the usual size. They count as
 # this many times the median, or they would be all that a Hessian describes.
-LOUDEST_TOKEN = 4.0
+LARGEST_TOKEN = 4.0
 # Every later token attends to the first, so an error in its key or value reaches them all. It counts as this
 # share of its window: for the projections that make them, and for the others.
 FIRST_TOKEN_IN_ATTENTION, FIRST_TOKEN = 1 / 4, 1 / 64
@@ -53,7 +53,7 @@ class Observation:
             sizes = rows.norm(dim=1, keepdim=True)
             self.bounds[name] += rows.aminmax()
             self.usual_sizes[name] = sizes.median()
-            rows = rows * (LOUDEST_TOKEN * self.usual_sizes[name] / sizes).nan_to_num(1.0).clamp(max=1.0)
+            rows = rows * (LARGEST_TOKEN * self.usual_sizes[name] / sizes).nan_to_num(1.0).clamp(max=1.0)
             if not self.rows[name]:
                 share = FIRST_TOKEN_IN_ATTENTION if name in ("q_proj", "k_proj", "v_proj") else FIRST_TOKEN
                 rows[0] *= max(1.0, share * self.tokens) ** 0.5
@@ -111,13 +111,13 @@ class Statistics:
         (start, name), stop = panel, panel[0] + PANEL
         for seen in windows:
             for rows in seen.rows[name]:
-                add_product(self.hessians[name][start:stop, :stop], rows[:, start:stop], rows[:, :stop])
+                add_matmul(self.hessians[name][start:stop, :stop], rows[:, start:stop], rows[:, :stop])
 
-    def feedback(self, reader: str, block: int | None = None) -> Feedback:
+    def factor(self, reader: str, block: int | None = None) -> HessianFactor:
         lower = self.hessians[reader].tril()
-        return Feedback.from_hessian(lower.add_(lower.tril(-1).T), block)
+        return HessianFactor.from_hessian(lower.add_(lower.tril(-1).T), block)
 
-    def loudness(self, projection: str) -> float:
+    def input_range_ratio(self, projection: str) -> float:
         """The range of its inputs, in lengths of a usual token's."""
         reader = self.reads_like[projection]
         low, high = torch.stack(self._bounds[reader]).aminmax()

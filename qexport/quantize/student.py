@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from qexport.artifact.encodings import Encoding, QuantizedWeight
-from qexport.artifact.host import Operand, Rounding
-from qexport.artifact.model import QuantizedModel, QuantizedSection
-from qexport.models.slots import first_call_inputs
+from qexport.models.kv_buffer import first_call_inputs
 from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, layer_index
 from qexport.quantize.multipliers import fit_multipliers
+from qexport.quantized.encodings import Encoding, QuantizedWeight
+from qexport.quantized.host_section import Operand, Rounding
+from qexport.quantized.model import QuantizedModel, QuantizedSection
 
 CODE_RANGE = -8.49, 7.49  # all that rounds to 4 bits
 
@@ -121,6 +121,6 @@ class Student:
                 tuned = self._tuned((name, key), weight)
                 weights[key] = dataclasses.replace(tuned, codes=tuned.codes.to(weight.codes.dtype)).to("cpu")
             result = QuantizedSection(weights, encodings=dict(section.encodings))
-            fit_multipliers(result, self._graphs[name].products, self.model.input_encodings(name))
+            fit_multipliers(result, self._graphs[name].matmuls, self.model.input_encodings(name))
             tensors |= result.tensors(name)
         save_file(tensors, path, safe_open(self.model.path, "pt").metadata())

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qexport.artifact.host import Rounding
-from qexport.artifact.model import QuantizedModel
 from qexport.bundle.manifest import QUANTIZED, Tuning
+from qexport.data.calibration import short_windows
+from qexport.data.chat import Passage
 from qexport.events import Notice, Reporter
 from qexport.host.cache import Entry
 from qexport.host.cores import cores
-from qexport.models.chat import Passage
-from qexport.models.threads import threads_per_op
-from qexport.quantize.effort import Effort
+from qexport.host.threads import threads_per_op
+from qexport.quantize.gpu_budget import GpuBudget
 from qexport.quantize.own_text import write_windows
 from qexport.quantize.student import Student, round_all, round_coarse
-from qexport.quantize.text import short_windows
+from qexport.quantized.host_section import Rounding
+from qexport.quantized.model import QuantizedModel
 
 HELD_OUT_TOKENS = 2048
 # Both rates fall to zero. The first is on the logarithm of a scale.
@@ -46,12 +46,12 @@ def _fast_products() -> Iterator[None]:
 
 
 class Tuner:
-    def __init__(self, model: QuantizedModel, teacher: Any, device: str, effort: Effort) -> None:
-        self.teacher, self.device, self.effort = teacher, device, effort
-        self.student = student = Student(model, device, effort.moves_codes)
+    def __init__(self, model: QuantizedModel, teacher: Any, device: str, budget: GpuBudget) -> None:
+        self.teacher, self.device, self.budget = teacher, device, budget
+        self.student = student = Student(model, device, budget.moves_codes)
         groups = [{"params": list(part.values())} for part in (student.changes, student.codes)]
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
-        self._state = "codes.pt" if effort.moves_codes else "scales.pt"
+        self._state = "codes.pt" if budget.moves_codes else "scales.pt"
 
     def tune(
         self,
@@ -63,7 +63,7 @@ class Tuner:
         before_storing: Callable[[], None] = lambda: None,
     ) -> Tuning:
         """Write QUANTIZED into a cache entry, going on from the last step that an earlier run stored."""
-        text, moves_codes = torch.tensor(short_windows(windows), device=self.device), self.effort.moves_codes
+        text, moves_codes = torch.tensor(short_windows(windows), device=self.device), self.budget.moves_codes
         count, every = (CODE_WINDOWS, STEPS_A_SAVE) if moves_codes else (1, 1)
         size = count * text.shape[1]
         steps = math.ceil(tokens / size)
@@ -99,7 +99,7 @@ class Tuner:
         while missing > 0:
             reporter(wanted - missing, wanted)
             if not entry.has(name := f"text.{len(parts)}.pt"):
-                written = write_windows(self.teacher, given, min(missing, self.effort.written_at_once), len(parts))
+                written = write_windows(self.teacher, given, min(missing, self.budget.written_at_once), len(parts))
                 before_storing()
                 with entry.writing(name) as path:
                     torch.save(written.contiguous(), path)
@@ -120,7 +120,7 @@ class Tuner:
     def _step(self, windows: Tensor, *rates: float) -> float:
         self.optimizer.zero_grad()
         total = 0.0
-        for some in windows.split(self.effort.windows_at_once):
+        for some in windows.split(self.budget.windows_at_once):
             with threads_per_op(min(THREADS, cores())):
                 loss = self._kl(some, round_coarse).sum() / windows.numel()
                 loss.backward()

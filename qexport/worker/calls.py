@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qexport.bundle.generation import Decoding, Generation
 from qexport.bundle.manifest import AnyManifest
 from qexport.bundle.stored import Backend, Evaluation, StoredBundle, StoredModel
 from qexport.bundle.verification import Verification
+from qexport.data.conversations import Conversation, Message
 from qexport.events import Event, Listener
-from qexport.files.conversations import Conversation, Message
 from qexport.host.cache import Entry
 from qexport.host.isolation import Request, importing_libraries
+from qexport.inference.requests import Decoding, Generation
 from qexport.plan.plan import BundlePlan, Plan
 
 
@@ -22,10 +22,10 @@ class NextTurn(Request):
 def run_plan(plan: BundlePlan, folder: Path, listener: Listener) -> AnyManifest:
     work: Callable[[Any, Path, Listener], AnyManifest]
     with importing_libraries():
-        from qexport.worker.forking import only_forks_compute
+        from qexport.host.forking import only_forks_compute
 
         if plan.command == "quantize":
-            from qexport.pipeline.first_half import quantize as work
+            from qexport.quantize.first_half import quantize as work
         elif plan.command == "compile":
             from qexport.compile import compile_model as work
         else:
@@ -36,8 +36,8 @@ def run_plan(plan: BundlePlan, folder: Path, listener: Listener) -> AnyManifest:
 
 def shared_stages(plan: Plan, listener: Listener) -> list[Entry]:
     with importing_libraries():
-        from qexport.pipeline.first_half import shared_stages
-        from qexport.worker.forking import only_forks_compute
+        from qexport.host.forking import only_forks_compute
+        from qexport.quantize.first_half import shared_stages
 
     with only_forks_compute():
         return shared_stages(plan, listener)
@@ -84,14 +84,14 @@ def evaluate(
     listener: Listener,
 ) -> Evaluation:
     with importing_libraries():
-        from qexport.worker.use import evaluate
+        from qexport.worker.evaluation import evaluate
     return evaluate(bundle, backend, text, tokens, names, limit, listener)
 
 
 def verify(bundle: StoredBundle, listener: Listener) -> Verification:
     with importing_libraries():
+        from qexport.host.forking import only_forks_compute
         from qexport.worker.emulation import verify
-        from qexport.worker.forking import only_forks_compute
     with only_forks_compute():
         return verify(bundle, listener)
 

@@ -7,10 +7,10 @@ from qexport.checkpoints import hub
 from qexport.checkpoints.contents import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
 from qexport.checkpoints.source import Source
 from qexport.errors import QexportError
-from qexport.models.load_tokenizer import load_tokenizer
-from qexport.models.tokenizer import Tokenizer
-from qexport.pipeline.text import data_warnings
 from qexport.plan.plan import Plan
+from qexport.quantize.text_stage import data_warnings
+from qexport.tokenizer.loading import load_tokenizer
+from qexport.tokenizer.tokenizer import Tokenizer
 
 AnySource = TypeVar("AnySource", bound=Source)
 

@@ -1,7 +1,6 @@
 """The worker's side of running a stored bundle on the emulator."""
 
 from qexport import upgrade
-from qexport.artifact.model import QuantizedModel
 from qexport.bundle.manifest import PROGRAM, QUANTIZED
 from qexport.bundle.stored import StoredBundle
 from qexport.bundle.verification import Verification
@@ -9,14 +8,15 @@ from qexport.errors import QexportError
 from qexport.events import Listener, ignore
 from qexport.host import sdk
 from qexport.host.memory import allowed_memory
+from qexport.host.stages import Stages
 from qexport.htp.template import Templates
-from qexport.models.tokenizer import Tokenizer
-from qexport.pipeline.compilation import Compiler, Program
-from qexport.pipeline.stages import Stages
-from qexport.plan.memory import WORKER_BYTES
-from qexport.runner import version_tuple
-from qexport.runtime.session import RunnerSession
-from qexport.runtime.verify import probe_tokens
+from qexport.inference.session import RunnerSession
+from qexport.plan.memory_needs import WORKER_BYTES
+from qexport.quantized.model import QuantizedModel
+from qexport.runners.target import version_tuple
+from qexport.tokenizer.tokenizer import Tokenizer
+from qexport.verify.compilation import Compiler, Program
+from qexport.verify.emulator_check import probe_tokens
 
 
 def verify(bundle: StoredBundle, listener: Listener) -> Verification:

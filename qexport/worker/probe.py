@@ -5,18 +5,18 @@ import os
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from qexport.artifact.model import QuantizedModel
 from qexport.bundle.manifest import QUANTIZED
 from qexport.checkpoints.architecture import read_architecture
 from qexport.events import Advance, Listener
 from qexport.host.cache import Entry, digest
+from qexport.host.forking import only_forks_compute
+from qexport.host.stages import Stages
 from qexport.models.sections import Decoder
-from qexport.pipeline.compilation import Compiler
-from qexport.pipeline.stages import Stages
 from qexport.quant_recipes.recipe import built_in_recipes
 from qexport.quantize.quantizer import quantize_model
-from qexport.runner import Target
-from qexport.worker.forking import only_forks_compute
+from qexport.quantized.model import QuantizedModel
+from qexport.runners.target import Target
+from qexport.verify.compilation import Compiler
 
 CONTEXT = 16
 SHAPE = {

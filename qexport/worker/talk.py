@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 
-from qexport.bundle.generation import Decoding, Generation
 from qexport.bundle.manifest import Manifest
-from qexport.bundle.runner_setup import RunnerSetup
 from qexport.bundle.stored import Backend, StoredModel
+from qexport.data.chat import render, template_warnings
+from qexport.data.conversations import Conversation, Message
 from qexport.errors import InputError
 from qexport.events import Listener, Notice
-from qexport.files.conversations import Conversation, Message
-from qexport.models.chat import render, template_warnings
-from qexport.models.runner_prompt import runner_prompts
-from qexport.models.tokenizer import Tokenizer
-from qexport.runtime.answering import Speaker
-from qexport.worker.use import open_session, open_tokenizer
+from qexport.inference.generator import Generator
+from qexport.inference.requests import Decoding, Generation
+from qexport.runners.records import RunnerSetup
+from qexport.runners.runner_prompt import runner_prompts
+from qexport.tokenizer.tokenizer import Tokenizer
+from qexport.worker.evaluation import open_session, open_tokenizer
 
 
 def generate(
@@ -35,7 +35,7 @@ def generate(
         raise InputError("The prompt is empty. Give some text with --prompt.")
     if (longest := bundle.manifest.settings.longest_prompt) < len(prompt) < bundle.manifest.settings.context:
         listener(Notice(f"The prompt has {len(prompt)} tokens. The device's runner aborts on more than {longest}."))
-    return _speaker(bundle, backend, tokenizer, decoding).answer(prompt, listener)
+    return _generator(bundle, backend, tokenizer, decoding).answer(prompt, listener)
 
 
 def chat(
@@ -51,7 +51,7 @@ def chat(
     trial = start.with_messages([*start.messages, {"role": "user", "content": "Hi"}])
     for warning in template_warnings(tokenizer, [trial]):
         listener(Notice(warning))
-    speaker = _speaker(bundle, backend, tokenizer, decoding)
+    generator = _generator(bundle, backend, tokenizer, decoding)
     transcript, remembered = list(start.messages), start
     for turn in turns:
         question = {"role": "user", "content": turn}
@@ -62,7 +62,7 @@ def chat(
             continue
         if asked != whole:
             listener(Notice(f"A prompt may have {longest} tokens, so the oldest turns were dropped."))
-        generation = speaker.answer(prompt, listener)
+        generation = generator.answer(prompt, listener)
         if generation.stop_reason != "stop_token":
             cause = "--max-tokens" if generation.stop_reason == "max_tokens" else "the end of the context"
             listener(Notice(f"The answer was cut off by {cause}."))
@@ -83,10 +83,10 @@ def _fitted(tokenizer: Tokenizer, conversation: Conversation, longest: int) -> t
     return conversation, prompt
 
 
-def _speaker(bundle: StoredModel, backend: Backend, tokenizer: Tokenizer, decoding: Decoding) -> Speaker:
+def _generator(bundle: StoredModel, backend: Backend, tokenizer: Tokenizer, decoding: Decoding) -> Generator:
     manifest = bundle.manifest
     stops = runner_stops(manifest.runner, tokenizer) if isinstance(manifest, Manifest) else manifest.stop_tokens
-    return Speaker(open_session(bundle, backend), tokenizer, stops, decoding)
+    return Generator(open_session(bundle, backend), tokenizer, stops, decoding)
 
 
 def runner_stops(runner: RunnerSetup, tokenizer: Tokenizer) -> set[int]:

@@ -12,10 +12,10 @@ import pytest
 
 import qexport
 from qexport.batch.file import BatchFile
+from qexport.batch.file_transfer import Parcel, local_inputs, with_inputs
 from qexport.batch.local import next_job
-from qexport.batch.parcels import Parcel, local_inputs, with_inputs
-from qexport.files.data import read_data
-from qexport.files.data_folders import CALIBRATION
+from qexport.data.folders import CALIBRATION
+from qexport.data.reading import read_data
 from qexport.plan.options import ExportOptions
 
 from support.inprocess import as_process, run

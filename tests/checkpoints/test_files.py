@@ -8,9 +8,9 @@ import shutil
 import pytest
 import torch
 
-from qexport.batch.parcels import Parcel, local_inputs, with_inputs
+from qexport.batch.file_transfer import Parcel, local_inputs, with_inputs
+from qexport.checkpoints import loading, weights
 from qexport.errors import GateError, InputError, QexportError
-from qexport.models import load, weights
 
 from support.checkpoints import VOCABULARY, edit_json, edit_tensors, make_model, make_tokenizer, save_checkpoint
 from support.opening import checked, opened, planned
@@ -172,11 +172,11 @@ def test_a_checkpoint_that_changes_after_it_was_hashed_is_noticed(change, folder
 
 
 def test_a_planted_wrong_load_fails_the_float_check(folder, monkeypatch):
-    def with_layers_swapped(source, read=load.read_weights):
+    def with_layers_swapped(source, read=loading.read_weights):
         tensors, (first, second) = read(source), (f"model.layers.{index}.mlp.up_proj.weight" for index in (0, 1))
         return tensors | {first: tensors[second], second: tensors[first]}
 
-    monkeypatch.setattr(load, "read_weights", with_layers_swapped)
+    monkeypatch.setattr(loading, "read_weights", with_layers_swapped)
     with pytest.raises(GateError, match="differs from the original"):
         checked(opened(folder))
 

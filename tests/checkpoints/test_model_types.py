@@ -6,8 +6,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from qexport.checkpoints.architecture import families, model_types, read_architecture
 from qexport.errors import InputError
-from qexport.models.parity import check_parity
 from qexport.models.sections import Decoder
+from qexport.verify.float_check import check_parity
 
 from support.checkpoints import TINY, make_model
 

@@ -66,7 +66,7 @@ def test_any_failure_is_one_json_document(capsys, monkeypatch, error, code, expe
     def fail():
         raise error
 
-    monkeypatch.setattr("qexport.commands.cache.cache_contents", fail)
+    monkeypatch.setattr("qexport.commands.cache_upkeep.cache_contents", fail)
     result = run(capsys, "cache", "--json")
     assert (result.code, json.loads(result.out)) == (code, {"error": {"message": "far off", "log": None} | expected})
     assert ("Traceback" in result.err) == isinstance(error, ZeroDivisionError)

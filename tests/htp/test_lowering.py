@@ -3,15 +3,14 @@
 import pytest
 import torch
 
-from qexport.artifact.prepared import trace
 from qexport.errors import GateError, QexportError
 from qexport.htp import passes
 from qexport.htp.capture import MARKER_STEP, capture, marked_name
 from qexport.htp.groups import with_query_groups
 from qexport.htp.interface import Interface
+from qexport.inference.session import RunnerSession, simulated_session
 from qexport.quant_recipes.socs import all_socs
-from qexport.runtime.session import RunnerSession
-from qexport.runtime.simulation import Simulation
+from qexport.quantized.prepared import trace
 
 from support.checkpoints import make_model
 from support.oracle import lower_whole
@@ -40,7 +39,7 @@ AGREEMENT = 0.02  # between the emulator and the simulation, in the worst row
 @pytest.mark.parametrize("mode", [{}, KV], ids=["hybrid", "kv"])
 def test_each_recipe_runs_as_simulated(recipe, mode, tmp_path):
     model = tiny(recipe)
-    assert error(drive(emulate(model, tmp_path, **mode)), drive(Simulation(model).session())) < AGREEMENT
+    assert error(drive(emulate(model, tmp_path, **mode)), drive(simulated_session(model))) < AGREEMENT
 
 
 @pytest.mark.parametrize(("soc", "recipe"), [("SA8295", "16a8w"), ("SM8450", "16a4w_block"), ("SM8750", "16a8w")])
@@ -89,7 +88,7 @@ def test_rope_rows_are_right_at_the_shapes_where_a_gather_is_miscompiled(tmp_pat
     """Three heads of 64 and 128 rows on SM8550, in a last layer, whose keys feed an output."""
     options = {"num_hidden_layers": 1, "hidden_size": 192, "num_attention_heads": 3, "num_key_value_heads": 3}
     model = quantize(make_model(**options), context=256)
-    emulated, simulated = emulate(model, tmp_path, prefill=128), Simulation(model).session()
+    emulated, simulated = emulate(model, tmp_path, prefill=128), simulated_session(model)
     assert error(drive(emulated, 256, 0), drive(simulated, 256, 0)) < AGREEMENT
     assert error(emulated.caches[0].rows(0, 256).mT, simulated.caches[0].rows(0, 256).mT) < 0.002
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
 from qexport.quant_recipes.socs import find_soc
-from qexport.runtime.comparison import compare
+from qexport.verify.comparison import compare
 
 from support.checkpoints import make_model
 from support.pipeline import compile_file, make_target, quantize, random_tokens

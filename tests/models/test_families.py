@@ -10,11 +10,11 @@ from qexport.checkpoints.architecture import families, read_architecture
 from qexport.errors import GateError, InputError
 from qexport.htp.passes import captured
 from qexport.models.layers import AttentionLayer, Gemma4Layer
-from qexport.models.parity import check_parity
 from qexport.models.sections import Decoder, projections
 from qexport.models.wiring import layer_index, layer_name
 from qexport.quantize import folds
 from qexport.quantize.quantizer import prepared_for_rounding
+from qexport.verify.float_check import check_parity
 
 from support.checkpoints import make_model
 from support.families import CASES

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.masking_utils import create_causal_mask
 
-from qexport.artifact.encodings import Encoding
 from qexport.htp.interface import Interface
+from qexport.inference.session import FloatSession, RunnerSession
 from qexport.models.attention import IMPLEMENTATION, additive_mask
 from qexport.models.sections import Decoder
-from qexport.runner import Method
-from qexport.runtime.session import FloatSession, RunnerSession
+from qexport.quantized.encodings import Encoding
+from qexport.runners.target import Method
 
 from support.checkpoints import make_model
 from support.pipeline import CONTEXT, error, random_tokens

@@ -8,7 +8,7 @@ import pytest
 from qexport import InputError, plan_export
 from qexport.api import run_plan
 from qexport.host import cores, memory
-from qexport.plan.host import host_warnings
+from qexport.plan.host_needs import host_warnings
 
 DEEP = {"hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 80}
 WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "max_position_embeddings": 32_768}

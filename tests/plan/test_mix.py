@@ -6,11 +6,11 @@ import pytest
 
 from qexport import plan_batch, plan_export
 from qexport.errors import InputError
-from qexport.plan.auto import with_mix
 from qexport.plan.estimates import sizes_of
-from qexport.plan.mix import MixChooser, Sensitivities, formats_for
 from qexport.plan.speed import modelled_speed
+from qexport.plan.stand_in import with_mix
 from qexport.quant_recipes.recipe import HEAD, Override, Recipe, read_recipe
+from qexport.quantize.mix import MixChooser, Sensitivities, formats_for
 
 from support.inprocess import run
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from qexport import plan_export
-from qexport.plan.costs import CallCost
+from qexport.htp.records import CallCost
 from qexport.plan.speed import simulated_speed
 from qexport.quant_recipes.socs import all_socs
 

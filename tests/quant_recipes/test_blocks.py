@@ -1,6 +1,6 @@
 import pytest
 
-from qexport.runtime.simulation import Simulation
+from qexport.inference.session import simulated_session
 
 from support.checkpoints import make_model
 from support.pipeline import drive, emulate, error, quantize
@@ -12,4 +12,4 @@ def test_a_recipe_with_large_blocks_runs_at_widths_where_they_crash_the_emulator
     overrides = [{"projections": ["down_proj"], "bits": 4, "block": 128}]
     quantized = quantize(model, weights={"bits": 4, "block": 64}, overrides=overrides, rounding="nearest")
     on_emulator = drive(emulate(quantized, tmp_path, mode="kv", prefill=None), prompt=2, steps=1)
-    assert error(on_emulator, drive(Simulation(quantized).session(), prompt=2, steps=1)) < 0.02
+    assert error(on_emulator, drive(simulated_session(quantized), prompt=2, steps=1)) < 0.02

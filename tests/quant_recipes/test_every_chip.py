@@ -8,8 +8,8 @@ import functools
 import pytest
 
 from qexport.device import inspect
-from qexport.models.tokenizer import Tokenizer
 from qexport.quant_recipes.socs import all_socs
+from qexport.tokenizer.tokenizer import Tokenizer
 
 from support.checkpoints import make_model
 from support.pipeline import compile_file, make_target, quantize, verify

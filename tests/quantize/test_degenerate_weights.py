@@ -77,7 +77,7 @@ def test_any_weights_run_as_simulated(family, changes, chip_and_recipe, tokenize
     try:
         _, run = verified(scaled(changes, family), *chip_and_recipe, tokenizer, tmp_path)
     except GateError as error:
-        # A few huge values can leave the others no codes. Then two simulations differ as much, and the export is refused.
+        # A few huge values can leave the others no codes. Then two simulations differ as much, and it is refused.
         event("too noisy to compare")
         assume(not error.figures["may_be_noise"])
         raise

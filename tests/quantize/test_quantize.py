@@ -2,15 +2,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from qexport.artifact.model import R3_WEIGHT, read_header
 from qexport.bundle.manifest import QUANTIZED
 from qexport.host.cache import Entry
+from qexport.host.threads import threads_per_op
+from qexport.inference.session import simulated_session
 from qexport.models.sections import Decoder
-from qexport.models.threads import threads_per_op
 from qexport.quantize.quantizer import quantize_model
-from qexport.quantize.rounding import Feedback
+from qexport.quantize.rounding import HessianFactor
 from qexport.quantize.statistics import Observation, Statistics
-from qexport.runtime.simulation import Simulation
+from qexport.quantized.model import R3_WEIGHT, read_header
 
 from support.checkpoints import make_model
 from support.pipeline import (
@@ -26,7 +26,7 @@ from support.pipeline import (
 
 
 def simulated_error(model, *recipe, **changes):
-    return error(drive(Simulation(quantize(model, *recipe, **changes)).session()), float_logits(model))
+    return error(drive(simulated_session(quantize(model, *recipe, **changes))), float_logits(model))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
@@ -87,7 +87,7 @@ def test_an_interrupted_run_goes_on_from_its_last_layer_with_the_same_result():
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("qexport.models.products.PIECE_WEIGHTS", 4000)
+    monkeypatch.setattr("qexport.host.matmul.PIECE_WEIGHTS", 4000)
     monkeypatch.setattr("qexport.quantize.layer_weights.PIECE_ROWS", 40)
     monkeypatch.setattr("qexport.quantize.statistics.PANEL", 24)
 
@@ -106,19 +106,19 @@ def test_a_model_in_pieces_is_as_close_to_float_with_either_library(onednn, requ
     model = make_model(num_hidden_layers=1)
     whole = simulated_error(model, "16a16w")
     request.getfixturevalue("small_pieces")
-    monkeypatch.setattr("qexport.models.products.USE_ONEDNN", onednn)
+    monkeypatch.setattr("qexport.host.matmul.USE_ONEDNN", onednn)
     assert len(Decoder(model, CONTEXT).vocabulary_pieces) == 6
     assert simulated_error(model, "16a16w") < 1.2 * whole < 0.01
 
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_a_hessian_from_panels_is_the_plain_product(onednn, small_pieces, monkeypatch):
-    monkeypatch.setattr("qexport.models.products.USE_ONEDNN", onednn)
+    monkeypatch.setattr("qexport.host.matmul.USE_ONEDNN", onednn)
     rows, statistics, seen = torch.randn(1, 200, 60), Statistics(with_hessians=True), Observation(0)
     seen.add_input("o_proj", rows)
     statistics.add([seen, seen])
-    expected = Feedback.from_hessian(2 * rows[0].T @ rows[0])
-    torch.testing.assert_close(statistics.feedback("o_proj").carry, expected.carry, atol=1e-4, rtol=0)
+    expected = HessianFactor.from_hessian(2 * rows[0].T @ rows[0])
+    torch.testing.assert_close(statistics.factor("o_proj").carry, expected.carry, atol=1e-4, rtol=0)
 
 
 def test_a_projection_with_a_huge_input_gets_8_bits_in_place_of_4_per_channel():

@@ -7,11 +7,11 @@ from executorch.exir.dialects._ops import ops
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qexport.artifact.encodings import Encoding
-from qexport.artifact.model import _pack, _unpack
 from qexport.quant_recipes.recipe import WeightFormat
 from qexport.quantize import rounding
-from qexport.quantize.rounding import Feedback, round_weight
+from qexport.quantize.rounding import HessianFactor, round_weight
+from qexport.quantized.encodings import Encoding
+from qexport.quantized.model import _pack, _unpack
 
 
 def correlated_inputs(columns, seed=0):
@@ -33,7 +33,7 @@ def matrices(draw):
 def test_rounding_stays_on_the_lpbq_grid_and_survives_the_builder(matrix, block, gptq):
     inputs = correlated_inputs(matrix.shape[1])
     form = WeightFormat(bits=4, block=block).fitted(matrix.shape[1])
-    weight = round_weight(matrix, form, Feedback.from_hessian(inputs.T @ inputs, form.block) if gptq else None)
+    weight = round_weight(matrix, form, HessianFactor.from_hessian(inputs.T @ inputs, form.block) if gptq else None)
     assert weight.codes.min() >= -8 and weight.codes.max() <= 7
     assert weight.block_steps.min() >= 1 and (weight.block_steps.amax(1) == 16).all()
     assert torch.equal(_unpack(_pack(weight.codes)), weight.codes)
@@ -53,8 +53,8 @@ def test_gptq_at_least_halves_the_output_error(form):
     torch.manual_seed(0)
     matrix, inputs = torch.randn(48, 288), correlated_inputs(288)
     nearest, gptq = (
-        (inputs @ (round_weight(matrix, WeightFormat(**form), feedback).dequantize() - matrix).T).square().sum()
-        for feedback in (None, Feedback.from_hessian(inputs.T @ inputs, form.get("block")))
+        (inputs @ (round_weight(matrix, WeightFormat(**form), factor).dequantize() - matrix).T).square().sum()
+        for factor in (None, HessianFactor.from_hessian(inputs.T @ inputs, form.get("block")))
     )
     assert gptq < nearest / 2
 
@@ -64,7 +64,7 @@ def test_trying_several_steps_beats_the_one_that_clips_nothing(monkeypatch):
     matrix, inputs, form = torch.randn(256, 288), correlated_inputs(288), WeightFormat(bits=4, block=16)
 
     def loss():
-        rounded = round_weight(matrix, form, Feedback.from_hessian(inputs.T @ inputs, 16))
+        rounded = round_weight(matrix, form, HessianFactor.from_hessian(inputs.T @ inputs, 16))
         return (inputs @ (rounded.dequantize() - matrix).T).square().sum()
 
     searched = loss()
@@ -74,7 +74,7 @@ def test_trying_several_steps_beats_the_one_that_clips_nothing(monkeypatch):
 
 def test_inputs_that_were_never_active_round_to_nearest():
     matrix, form = torch.randn(4, 32), WeightFormat(bits=8)
-    silent = round_weight(matrix, form, Feedback.from_hessian(torch.zeros(32, 32)))
+    silent = round_weight(matrix, form, HessianFactor.from_hessian(torch.zeros(32, 32)))
     assert torch.equal(silent.codes, round_weight(matrix, form).codes)
 
 

@@ -7,17 +7,18 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from qexport.artifact.model import QuantizedModel
 from qexport.bundle.manifest import QUANTIZED
 from qexport.checkpoints.architecture import read_architecture
+from qexport.data.chat import Passage
 from qexport.events import Notice, Progress, Reporter
 from qexport.host.cache import Entry
-from qexport.models.chat import Passage
+from qexport.inference.session import simulated_session
 from qexport.quantize import tuning
-from qexport.quantize.effort import Effort, bytes_to_move_codes, effort_within
+from qexport.quantize.gpu_budget import GpuBudget, budget_within, bytes_to_move_codes
 from qexport.quantize.own_text import PROMPT_TOKENS, write_windows
 from qexport.quantize.student import Student, movable_codes, round_all
-from qexport.runtime.simulation import Simulation
+from qexport.quantized.model import QuantizedModel
+from qexport.quantized.simulation import Simulation
 
 from support.checkpoints import make_model
 from support.families import CASES
@@ -26,7 +27,7 @@ from support.tokens import CONTEXT, calibration_windows, random_tokens
 
 pytestmark = pytest.mark.xdist_group("lowering")
 STEPS = 24
-SCALES_ONLY, WITH_CODES = Effort(), Effort(True, 8, 200)
+SCALES_ONLY, WITH_CODES = GpuBudget(), GpuBudget(True, 8, 200)
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +38,9 @@ def spoilt(tmp_path_factory):
     return QuantizedModel(path)
 
 
-def tune(model, name, listener=lambda event: None, effort=SCALES_ONLY, steps=STEPS):
+def tune(model, name, listener=lambda event: None, budget=SCALES_ONLY, steps=STEPS):
     entry, held_out = Entry("test", name), [Passage(random_tokens(40), list(range(10, 40)))]
-    tuner = tuning.Tuner(model, make_model(), "cpu", effort)
+    tuner = tuning.Tuner(model, make_model(), "cpu", budget)
     result = tuner.tune(calibration_windows(), held_out, steps * CONTEXT, entry, Reporter(listener, "Tune"))
     return result, QuantizedModel(entry.folder / QUANTIZED)
 
@@ -60,7 +61,7 @@ def test_it_moves_toward_float_keeps_the_codes_and_resumes(spoilt, tmp_path):
     assert sum("KL is" in event.text for event in events if isinstance(event, Notice)) == tuning.REPORTS
     before, after = load_file(spoilt.path), load_file(tuned.path)
     assert all(key.endswith("/scales") for key in before if not torch.equal(before[key], after[key]))
-    assert error(drive(emulate(tuned, tmp_path)), drive(Simulation(tuned).session())) < 0.01
+    assert error(drive(emulate(tuned, tmp_path)), drive(simulated_session(tuned))) < 0.01
 
     with pytest.raises(KeyboardInterrupt):
         tune(spoilt, "tuned-in-two-runs", stopping_at(STEPS - 2, STEPS))
@@ -73,21 +74,21 @@ def test_it_moves_toward_float_keeps_the_codes_and_resumes(spoilt, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["16a4w", "16a4w_block"])
 def test_codes_get_closer_than_scales_alone_and_are_what_the_emulator_runs(recipe, tmp_path, monkeypatch):
-    result, tuned = tune(tiny(recipe), f"{recipe}-codes", effort=WITH_CODES, steps=8 * 200)
+    result, tuned = tune(tiny(recipe), f"{recipe}-codes", budget=WITH_CODES, steps=8 * 200)
     monkeypatch.setattr(tuning, "CODE_TRAVEL", 0)
-    _, scaled = tune(tiny(recipe), f"{recipe}-scales", effort=WITH_CODES, steps=8 * 200)
+    _, scaled = tune(tiny(recipe), f"{recipe}-scales", budget=WITH_CODES, steps=8 * 200)
     assert kl_from_float(tuned, make_model()) < 0.95 * kl_from_float(scaled, make_model())
 
     sections = [(tiny(recipe).section(name), tuned.section(name)) for name in tuned.wiring.sections]
     pairs = [(old.weights[key].codes, new.weights[key].codes) for old, new in sections for key in old.weights]
     assert result.changed_codes == sum(int((old != new).sum()) for old, new in pairs) > 0
-    assert error(drive(emulate(tuned, tmp_path)), drive(Simulation(tuned).session())) < 0.01
+    assert error(drive(emulate(tuned, tmp_path)), drive(simulated_session(tuned))) < 0.01
 
 
 def test_with_codes_it_resumes_while_writing_and_while_tuning(monkeypatch):
     monkeypatch.setattr(tuning, "STEPS_A_SAVE", 4)
     monkeypatch.setattr(tuning, "FASTEST_CODES", 0.2)
-    run = functools.partial(tune, tiny("16a4w"), effort=Effort(True, 5, 30), steps=8 * 10)
+    run = functools.partial(tune, tiny("16a4w"), budget=GpuBudget(True, 5, 30), steps=8 * 10)
     result, tuned = run("codes-in-one-run")
     for stop in (stopping_at(38, 80), stopping_at(9, 10)):
         with pytest.raises(KeyboardInterrupt):
@@ -101,7 +102,7 @@ def test_with_codes_it_resumes_while_writing_and_while_tuning(monkeypatch):
 
 
 def test_a_run_too_short_to_judge_a_code_changes_none():
-    assert not tune(tiny("16a4w"), "short", effort=WITH_CODES, steps=8 * 8)[0].changed_codes
+    assert not tune(tiny("16a4w"), "short", budget=WITH_CODES, steps=8 * 8)[0].changed_codes
 
 
 @pytest.mark.slow
@@ -132,9 +133,9 @@ def test_codes_move_only_where_there_are_some_and_they_fit():
     model, codes = read_architecture(make_model().config.to_diff_dict(), "tiny"), movable_codes(tiny("16a4w"))
     assert codes == model.layers * model.layer_weights and not movable_codes(tiny())
     least = bytes_to_move_codes(model, codes, CONTEXT)
-    assert effort_within(least - 1, model, codes, CONTEXT) == effort_within(10**12, model, 0, CONTEXT) == Effort()
-    assert effort_within(least, model, codes, CONTEXT)[:2] == (True, 1)
-    assert effort_within(10 * least, model, codes, CONTEXT).windows_at_once >= 8
+    assert budget_within(least - 1, model, codes, CONTEXT) == budget_within(10**12, model, 0, CONTEXT) == GpuBudget()
+    assert budget_within(least, model, codes, CONTEXT)[:2] == (True, 1)
+    assert budget_within(10 * least, model, codes, CONTEXT).windows_at_once >= 8
 
 
 @pytest.mark.parametrize(("cores", "threads"), [(1, 1), (64, 4)])

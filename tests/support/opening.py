@@ -2,7 +2,7 @@
 
 import qexport
 from qexport.models.sections import Decoder
-from qexport.pipeline.checkpoint import open_checkpoint
+from qexport.quantize.checkpoint import open_checkpoint
 
 from support.pipeline import CONTEXT
 

@@ -4,11 +4,11 @@ import torch
 from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower_to_qnn
 from executorch.runtime import Runtime
 
-from qexport.artifact.prepared import PreparedSection, trace
 from qexport.htp.capture import freeze_weight
 from qexport.htp.signature import QnnSignature
 from qexport.htp.specs import compile_specs
-from qexport.runner import Method
+from qexport.quantized.prepared import PreparedSection, trace
+from qexport.runners.target import Method
 
 
 def freeze_block_weight(graph, attribute, weight, shape):

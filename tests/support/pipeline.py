@@ -5,25 +5,24 @@ import uuid
 
 import torch
 
-from qexport.artifact.model import QuantizedModel
 from qexport.bundle.manifest import QUANTIZED
 from qexport.checkpoints.architecture import read_architecture
 from qexport.events import ignore
 from qexport.host import sdk
 from qexport.host.cache import Entry
+from qexport.host.stages import Stages
 from qexport.htp.contract import check_contract
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
 from qexport.htp.passes import templates_of
 from qexport.htp.template import Templates
+from qexport.inference.session import FloatSession, RunnerSession, simulated_session
 from qexport.models.sections import Decoder
-from qexport.pipeline.compilation import Compiler, Program
-from qexport.pipeline.stages import Stages
 from qexport.quantize.quantizer import quantize_model
-from qexport.runner import Target
-from qexport.runtime.session import FloatSession, RunnerSession
-from qexport.runtime.simulation import Simulation
-from qexport.runtime.verify import probe_tokens
+from qexport.quantized.model import QuantizedModel
+from qexport.runners.target import Target
+from qexport.verify.compilation import Compiler, Program
+from qexport.verify.emulator_check import probe_tokens
 
 from support.checkpoints import make_model
 from support.tokens import CONTEXT, calibration_windows, make_recipe, quiet, random_tokens
@@ -87,7 +86,7 @@ def float_logits(model, **lengths):
 
 def kl_from_float(quantized, model):
     """The simulation's, on text that nothing was calibrated on."""
-    sessions, total = (FloatSession(model, CONTEXT), Simulation(quantized).session()), 0.0
+    sessions, total = (FloatSession(model, CONTEXT), simulated_session(quantized)), 0.0
     for seed in range(8):
         for session in sessions:
             session.reset()

@@ -9,12 +9,12 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
-from qexport.bundle.generation import Decoding
+from qexport.data.conversations import Conversation
 from qexport.events import Generated, Notice, ignore
-from qexport.files.conversations import Conversation
-from qexport.models.tokenizer import Tokenizer
-from qexport.runtime.answering import Speaker, sample
-from qexport.runtime.session import FloatSession
+from qexport.inference.generator import Generator, sample
+from qexport.inference.requests import Decoding
+from qexport.inference.session import FloatSession
+from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.worker import talk
 
 from support.checkpoints import make_model
@@ -57,7 +57,7 @@ def test_special_tokens_are_shown_and_the_end_is_the_runners(checkpoint):
 
     def answer(script, context=64):
         events = []
-        result = Speaker(Scripted(script, context), tokenizer, {IM_END}, decoding()).answer([5, 6], events.append)
+        result = Generator(Scripted(script, context), tokenizer, {IM_END}, decoding()).answer([5, 6], events.append)
         assert "".join(event.text for event in events) == result.text
         return result.text, result.stop_reason, result.stop_id
 
@@ -80,12 +80,12 @@ def test_a_later_prompt_reads_only_what_is_new_and_gets_transformers_answer(chec
     session = FloatSession(model, 64)
     feed = session.feed
     session.feed = lambda tokens: fed.append(len(tokens)) or feed(tokens)
-    speaker = Speaker(session, Tokenizer(checkpoint), set(), decoding(4))
-    first = speaker.answer([5, 6, 7], ignore)
+    generator = Generator(session, Tokenizer(checkpoint), set(), decoding(4))
+    first = generator.answer([5, 6, 7], ignore)
     for prompt, read in (([5, 6, 7, *first.ids, 8, 9], 3), ([5, 9, 7], 3)):
         fed.clear()
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)[0, len(prompt) :]
-        assert speaker.answer(prompt, ignore).ids == expected.tolist() and fed[0] == read
+        assert generator.answer(prompt, ignore).ids == expected.tolist() and fed[0] == read
 
 
 def test_generate_takes_messages_and_repeats_a_seed(bundle, tmp_path, capsys):

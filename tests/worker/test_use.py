@@ -8,22 +8,22 @@ import pytest
 import torch
 from lm_eval.api.instance import Instance
 
-from qexport.artifact.model import QuantizedModel, read_header
-from qexport.bundle.generation import Decoding
 from qexport.commands.output import printable
+from qexport.data.chat import Passage
+from qexport.data.eval_set import Prompt
 from qexport.errors import GateError, QexportError
-from qexport.models.chat import Passage
-from qexport.models.tokenizer import Tokenizer
+from qexport.inference.harness import SessionLM
+from qexport.inference.requests import Decoding
+from qexport.inference.session import FloatSession
 from qexport.plan.options import ExportOptions
 from qexport.quant_recipes.recipe import find_recipe
 from qexport.quant_recipes.socs import find_soc
-from qexport.quantize.unseen import Prompt
-from qexport.runtime import quality
-from qexport.runtime.advice import advice
-from qexport.runtime.harness import SessionLM
-from qexport.runtime.session import FloatSession
-from qexport.runtime.simulation import Simulation
-from qexport.worker import emulation, talk, use
+from qexport.quantized.model import QuantizedModel, read_header
+from qexport.quantized.simulation import Simulation
+from qexport.tokenizer.tokenizer import Tokenizer
+from qexport.verify import quality
+from qexport.verify.advice import advice
+from qexport.worker import emulation, evaluation, talk
 
 from support.checkpoints import make_model, prose
 from support.pipeline import quantize, quiet, random_tokens
@@ -143,7 +143,7 @@ def test_eval_on_the_emulator_gives_the_simulations_kl(cli, bundle, tmp_path, mo
     result = cli("eval", bundle.path, *flags, "--backend", "emulator")
     assert result.returncode == 0, result.stderr
     emulated = json.loads(result.stdout)
-    simulated = use.evaluate(bundle, "sim", str(tmp_path / "other.txt"), 128, [], None, print)
+    simulated = evaluation.evaluate(bundle, "sim", str(tmp_path / "other.txt"), 128, [], None, print)
     assert emulated["quality"]["kl"] == pytest.approx(simulated.quality.kl, 0.15)
     exact, rounded = (emulated["tasks"]["wikitext"][name]["bits_per_byte"] for name in ("float", "emulator"))
     assert rounded == pytest.approx(exact, 0.05) and rounded != exact
@@ -158,7 +158,7 @@ def test_a_bundle_from_a_newer_qnn_is_not_given_to_the_emulator(bundle):
     with pytest.raises(QexportError, match=r"QNN 2\.999\.0 compiled this bundle.*Upgrade"):
         emulation.verify(newer, print)
     with pytest.raises(QexportError, match=r"QNN 2\.999\.0"):
-        use.open_session(newer, "emulator")
+        evaluation.open_session(newer, "emulator")
 
 
 def test_a_long_template_still_gets_answers(bundle, checkpoint):

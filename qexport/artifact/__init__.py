@@ -1,1 +1,0 @@
-"""Integers and encodings: what lowering and the simulation read."""

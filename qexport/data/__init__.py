@@ -1,0 +1,1 @@
+"""Text and conversations: reading them, and making calibration and evaluation sets of them."""

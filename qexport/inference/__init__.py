@@ -1,0 +1,1 @@
+"""Running a model on the host as the device's runner does."""

@@ -1,0 +1,128 @@
+"""One conversation with a model. The float model, the simulation and the emulator all sit behind `Session`."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from qexport.errors import InputError
+from qexport.htp.interface import Interface
+from qexport.models.attention import additive_mask, ancestors
+from qexport.models.kv_buffer import HOST_CALL, KVBuffer, host_shape, padded
+from qexport.models.wiring import LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
+from qexport.quantized.model import QuantizedModel
+from qexport.quantized.simulation import Simulation
+from qexport.runners.target import DECODE, PREFILL, Lookahead, Method
+
+# One call of a method, from its input wires to the logits and whatever it shows of the states' new rows.
+Call = Callable[[Method, Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+class Session(Protocol):
+    context: int
+    stride: int  # feeding a multiple of this wastes nothing
+
+    def reset(self) -> None: ...
+
+    def feed(self, tokens: list[int]) -> Tensor:
+        """Append tokens, and return the logits after each: [tokens, vocabulary]."""
+        ...
+
+
+class FloatSession:
+    """Transformers' own model, untouched."""
+
+    stride = HOST_CALL
+
+    def __init__(self, model: Any, context: int, device: str = "cpu") -> None:
+        self.model, self.context, self.device = model, context, device
+        self.reset()
+
+    def reset(self) -> None:
+        self._cache = None
+
+    @torch.no_grad()
+    def feed(self, tokens: list[int]) -> Tensor:
+        result = self.model(torch.tensor([tokens], device=self.device), cache=self._cache, use_cache=True)
+        self._cache = result.cache
+        return result.logits[0].cpu()
+
+
+class RunnerSession:
+    """Drives static graphs as the device's runner does: prompts in prefill calls, then a token a call."""
+
+    def __init__(self, call: Call, interface: Interface) -> None:
+        self.call, self.model = call, interface.model
+        self.decode, self.prefill = interface.methods[0], interface.methods[-1]
+        self.stride, self.columns = self.prefill.tokens, self.decode.context
+        self.lookahead = interface.lookahead
+        # A call needs columns of its own after the cache's, however few of its tokens count.
+        self.context = min(self.columns - self.decode.tokens + 1, self.model.wiring.context)
+        self.reset()
+
+    def reset(self) -> None:
+        # The runner's unused slots hold the code 0, the lowest value there is, and only the mask hides them.
+        self.caches = [KVBuffer(state, self.columns, fill=-math.inf) for state in self.model.wiring.states]
+        self.cached = 0
+
+    @torch.no_grad()
+    def feed(self, tokens: list[int]) -> Tensor:
+        if self.cached + len(tokens) > self.context:
+            raise InputError(f"{self.cached + len(tokens)} tokens do not fit the context of {self.context}. Use fewer.")
+        rows = []
+        is_prompt = len(tokens) > 1
+        while tokens:
+            method = self.prefill if is_prompt and self.cached + self.stride <= self.columns else self.decode
+            count = min(len(tokens), method.tokens)
+            results = self.try_out(method, tokens[:count])
+            self.keep(results, range(count))
+            rows.append(results[LOGITS][0, :count])
+            tokens = tokens[count:]
+        return torch.cat(rows)
+
+    @torch.no_grad()
+    def try_out(self, method: Method, tokens: list[int], parents: Sequence[int] | None = None) -> dict[str, Tensor]:
+        """One call, which leaves the cache as it is."""
+        return self.call(method, self.inputs(method, tokens, parents))
+
+    def inputs(self, method: Method, tokens: list[int], parents: Sequence[int] | None = None) -> dict[str, Tensor]:
+        """Those of the next call. The tokens follow each other, or their `parents`."""
+        wiring, length, hidden = self.model.wiring, method.tokens, -self.model.mask.span
+        depths = torch.arange(length) if parents is None else ancestors(parents).sum(1) - 1
+        wires = {
+            TOKENS: padded(torch.tensor([tokens], dtype=torch.int32), length),
+            POSITIONS: (self.cached + depths).clamp(max=wiring.context - 1).int()[None],
+            MASK: additive_mask(length, self.columns, self.cached, None, hidden, parents),
+            WINDOW_MASK: additive_mask(length, self.columns, self.cached, wiring.window, hidden, parents),
+        }
+        return wires | {cache.state.past: cache.past(self.columns - length) for cache in self.caches}
+
+    def keep(self, results: Mapping[str, Tensor], rows: Sequence[int]) -> None:
+        """Append those tokens of a call to the cache."""
+        chosen = torch.tensor(rows, dtype=torch.int64)
+        for cache in self.caches:
+            if cache.state.new in results:  # a file for the generic runner keeps them to itself
+                cache.append(results[cache.state.new].index_select(cache.state.axis, chosen), len(rows))
+        self.cached += len(rows)
+
+
+def simulated_session(model: QuantizedModel, lookahead: Lookahead | None = None) -> RunnerSession:
+    """In the call length that suits the host."""
+    tokens, columns = host_shape(model.wiring.context)
+    methods = [Method(DECODE, lookahead.tokens if lookahead else 1, columns), Method(PREFILL, tokens, columns)]
+    return RunnerSession(Simulation(model).resident(), Interface(model, methods, lookahead=lookahead))
+
+
+def greedy(session: Session, prompt: list[int], limit: int, stops: set[int]) -> Iterator[int]:
+    """The most likely continuation, up to a stop token, `limit` tokens or the end of the context."""
+    if len(prompt) >= session.context:
+        raise InputError(f"The prompt has {len(prompt)} tokens, and the context holds {session.context}. Shorten it.")
+    session.reset()
+    tokens = prompt
+    for _ in range(min(limit, session.context - len(prompt))):
+        tokens = [int(session.feed(tokens)[-1].argmax())]
+        if tokens[0] in stops:
+            return
+        yield tokens[0]

@@ -1,0 +1,146 @@
+"""What an export asks of this machine, and whether it has that."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from qexport.checkpoints.architecture import Architecture
+from qexport.errors import InputError
+from qexport.host.cache import cache_root
+from qexport.host.cores import cores
+from qexport.host.memory import LIMIT_VARIABLE, allowed_memory, free_memory, total_memory
+from qexport.plan import memory_needs
+from qexport.plan.duration import export_seconds
+from qexport.plan.emulator_runs import planned_checks
+from qexport.plan.estimates import Estimates, sizes_of
+from qexport.plan.memory_needs import WORKER_BYTES, Workload
+from qexport.plan.plan import BundlePlan
+from qexport.plan.shards import with_shards
+from qexport.quant_recipes.recipe import Recipe
+from qexport.runners.target import Target
+
+SHORT_CONTEXT = 1024
+ROOM_PER_CORE = 0.55  # of the largest task; most have one method where that has two
+
+
+def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> Estimates:
+    sizes, tasks = sizes_of(model, recipe, target), _tasks(model, recipe, target, work)
+    least = _least_memory(model, recipe, target, work)
+    report = memory_needs.report_bytes(model, work) * work.measures
+    wanted = report + min(int(max(tasks) * max(1, ROOM_PER_CORE * cores())), sum(sorted(tasks)[-cores() :]))
+    peak = max(least, min(WORKER_BYTES + wanted, allowed_memory()))
+    side_by_side = max(1, (peak - WORKER_BYTES - report) * sum(tasks) / sum(task**2 for task in tasks))
+    weights = sizes.file_bytes // (1 if target.weight_sharing else len(target.methods))
+    return Estimates(
+        **dict(sizes),
+        host_memory_bytes=peak,
+        least_memory_bytes=least,
+        compiler_memory_bytes=max(memory_needs.compiler_bytes(model, recipe, target, len(target.methods))),
+        # In the cache and in the bundle; for a while also the file's shards, and the twins with theirs.
+        disk_bytes=2 * weights + (3 * sizes.file_bytes + 2 * weights * work.verify) * work.compiles,
+        seconds=export_seconds(model, recipe, target, work, cores(), side_by_side),
+    )
+
+
+def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> list[int]:
+    """The memory of each task of compiling and verifying."""
+    if not work.compiles:
+        return [memory_needs.FORK_BYTES]
+    tasks = [
+        memory_needs.tracing_bytes(model),
+        *memory_needs.compiler_bytes(model, recipe, target, len(target.methods)),
+    ]
+    if not work.verify:
+        return tasks
+    for check in planned_checks(target, model, recipe):
+        twin = (
+            []
+            if check.file == "model.pte"
+            else memory_needs.compiler_bytes(model, recipe, check.target.twin(), len(check.methods))
+        )
+        tasks += [*twin, memory_needs.check_bytes(model, recipe, check)]
+    return tasks
+
+
+def _least_memory(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> int:
+    report = memory_needs.report_bytes(model, work) * work.measures
+    return WORKER_BYTES + max(
+        memory_needs.quantizing_bytes(model, work) * work.quantizes, report, *_tasks(model, recipe, target, work)
+    )
+
+
+def check_memory(plan: BundlePlan) -> None:
+    if problem := _too_large(plan):
+        raise InputError(problem)
+
+
+def host_warnings(plan: BundlePlan) -> list[str]:
+    """What this machine lacks, right now, for the plan."""
+    warnings = []
+    needed, free = plan.estimates.least_memory_bytes, free_memory()
+    if problem := _too_large(plan):
+        warnings.append(problem)
+    elif needed > free:
+        warnings.append(f"The export needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free.")
+    folders = (next(filter(os.path.exists, (path, *path.parents))) for path in (Path(plan.out), cache_root()))
+    needed, free = plan.estimates.disk_bytes, min(shutil.disk_usage(folder).free for folder in folders)
+    if needed > free:
+        warnings.append(f"The export needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free.")
+    return warnings
+
+
+def _too_large(plan: BundlePlan) -> str | None:
+    needed, total = plan.estimates.least_memory_bytes, total_memory()
+    if needed <= total:
+        return None
+    fitting = next((text for text, size in _smaller_exports(plan) if size <= total), None)
+    return (
+        f"The export needs about {needed / 1e9:.1f} GB of memory, and this host allows {total / 1e9:.1f} GB. "
+        + (
+            f"It would fit with {fitting}."
+            if fitting
+            else "No flag makes it fit: use a larger host or a smaller model."
+        )
+        + f" To try it anyway, set {LIMIT_VARIABLE}={needed // 10**9 + 1}GB."
+    )
+
+
+class _Change(NamedTuple):
+    text: str
+    target: dict[str, object]
+    work: dict[str, object]
+
+
+def _smaller_exports(plan: BundlePlan) -> Iterator[tuple[str, int]]:
+    """Sets of flags with the memory that they need, from the one that gives up least."""
+    changes = list(_changes(plan))
+    for picks in range(2 ** len(changes)):
+        chosen = [change for index, change in enumerate(changes) if picks >> index & 1]
+        target, work = plan.only_target(), plan.workload
+        for change in chosen:
+            target, work = target.model_copy(update=change.target), work._replace(**change.work)  # type: ignore[arg-type]
+        target = with_shards(target, plan.architecture, plan.recipe_details, None)
+        shards = [f"--shards {len(target.shards)}"] if len(target.shards) > len(plan.shards) else []
+        flags = " ".join([*shards, *(change.text for change in chosen)])
+        if flags:
+            yield flags, _least_memory(plan.architecture, plan.recipe_details, target, work)
+
+
+def _changes(plan: BundlePlan) -> Iterator[_Change]:
+    work = plan.workload
+    if work.calib_tokens > 4 * SHORT_CONTEXT >= plan.context:
+        yield _Change(f"--calib-tokens {4 * SHORT_CONTEXT}", {}, {"calib_tokens": 4 * SHORT_CONTEXT})
+    if work.has_adapter:
+        yield _Change("the adapter merged into the checkpoint beforehand", {}, {"has_adapter": False})
+    if work.tune:
+        yield _Change("no --tune", {}, {"tune": None})
+    if work.quantizes and plan.context > SHORT_CONTEXT:
+        tokens = min(work.calib_tokens, 16 * SHORT_CONTEXT)
+        shorter: dict[str, object] = {"context": SHORT_CONTEXT}
+        yield _Change(f"--context {SHORT_CONTEXT}", shorter, shorter | {"calib_tokens": tokens})
+    if work.compiles and plan.prefill:
+        yield _Change("--mode kv", {"mode": "kv", "prefill": None, "lookahead": None, "weight_sharing": False}, {})
+    if plan.verify and plan.architecture.tested:
+        yield _Change("--no-verify", {}, {"verify": False})

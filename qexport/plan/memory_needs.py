@@ -1,0 +1,144 @@
+"""The host's memory that each part of an export takes. docs/performance.md compares the sum with measured peaks."""
+
+import itertools
+from typing import NamedTuple
+
+from qexport.checkpoints.architecture import Architecture
+from qexport.host.cores import cores
+from qexport.host.memory import LOGITS_AT_ONCE
+from qexport.plan.emulator_runs import Check
+from qexport.plan.estimates import section_bytes
+from qexport.quant_recipes.recipe import Recipe
+from qexport.runners.target import Target
+
+WORKER_BYTES = 1_000_000_000  # the libraries, which all forks share
+FORK_BYTES = 150_000_000
+TOKENS_AT_ONCE = 8192  # that the quality report takes through a layer
+# For each method: a weight, a byte of the finished context, and a head of a layer.
+COMPILER_BYTES_PER_WEIGHT, COMPILER_BYTES_PER_BYTE, COMPILER_BYTES_PER_HEAD = 2.2, 2, 300_000
+EMULATOR_BYTES_PER_FILE_BYTE = 2.2
+
+
+class Workload(NamedTuple):
+    """What decides the host's work, besides the model, the recipe and the target."""
+
+    context: int
+    calib_tokens: int
+    eval_tokens: int
+    verify: bool
+    chooses_mix: bool
+    tune: int | None
+    has_adapter: bool
+    compiles: bool = True
+
+    @classmethod
+    def of_compiling(cls, context: int, verify: bool) -> "Workload":
+        return cls(context, 0, 0, verify, False, None, False)
+
+    @property
+    def quantizes(self) -> bool:
+        return self.calib_tokens > 0
+
+    @property
+    def measures(self) -> bool:
+        return self.verify and self.quantizes
+
+
+def by_shard(sizes: list[int], shards: tuple[int, ...]) -> list[int]:
+    """The sum of the layers' sizes in each."""
+    return [sum(sizes[start:stop]) for start, stop in itertools.pairwise([0, *itertools.accumulate(shards)])]
+
+
+def shard_weights(model: Architecture, target: Target) -> list[int]:
+    layers = _first_layers(model, target)
+    weights = [layers.layer_weights + layers.vocabulary * layers.shape_of(0).token_input] * layers.layers
+    weights[0] += _table(model)
+    weights[-1] += _table(model)
+    return by_shard(weights, target.shards)
+
+
+def compiler_bytes(model: Architecture, recipe: Recipe, target: Target, methods: int) -> list[int]:
+    """Of each shard. This is QNN's own need, and the floor of an export's."""
+    shards = zip(shard_weights(model, target), _context_bytes(model, recipe, target, 1), target.shards, strict=True)
+    each_method = (
+        COMPILER_BYTES_PER_WEIGHT * weights
+        + COMPILER_BYTES_PER_BYTE * context
+        + COMPILER_BYTES_PER_HEAD * layers * model.heads
+        for weights, context, layers in shards
+    )
+    return [FORK_BYTES + int(methods * size) for size in each_method]
+
+
+def tracing_bytes(model: Architecture) -> int:
+    return 2 * FORK_BYTES + 2 * model.layer_weights
+
+
+def linking_bytes(model: Architecture, recipe: Recipe, target: Target) -> int:
+    """The contract check opens one context at a time."""
+    return FORK_BYTES + 2 * max(_context_bytes(model, recipe, target, len(target.methods)))
+
+
+def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
+    """First the simulation, and then the emulator beside the calls' inputs."""
+    target, methods = (
+        (check.target, len(check.target.methods))
+        if check.file == "model.pte"
+        else (check.target.twin(), len(check.methods))
+    )
+    caches = (len(check.probes) + 1) * _cache_bytes(model, target.context)
+    logits = 4 * 4 * model.vocabulary * (target.prefill or 1) * any(probe.prefill for probe in check.probes)
+    emulator = int(EMULATOR_BYTES_PER_FILE_BYTE * sum(_context_bytes(model, recipe, target, methods)))
+    return FORK_BYTES + caches + logits + max(_simulation_bytes(model), emulator)
+
+
+def report_bytes(model: Architecture, work: Workload) -> int:
+    tokens = max(work.context, min(work.eval_tokens, TOKENS_AT_ONCE))
+    threads = min(cores(), tokens // work.context)
+    each = _cache_bytes(model, work.context) + 3 * _logits_bytes(model)
+    weights = _merged_bytes(model, work) + _simulation_bytes(model) + 3 * _table(model) // 2
+    return 3 * FORK_BYTES + weights + 8 * tokens * model.width + threads * each
+
+
+def quantizing_bytes(model: Architecture, work: Workload) -> int:
+    """With the stages before and after it that `auto` and `--tune` add."""
+    threads = min(cores(), work.calib_tokens // work.context)
+    inputs = 4 * (model.mlp_width + 3 * model.width) * work.context * threads
+    layer = 8 * model.layer_weights + 4 * 4 * model.mlp_width**2 + inputs + 12 * work.calib_tokens * model.width
+    head = 4 * _table(model) + (4 + min(threads, 4)) * _logits_bytes(model)
+    peaks = [layer + _table(model), head, model.weights + _table(model)]  # the last as the sections are joined
+    if work.chooses_mix:  # the float head, and every layer's input
+        peaks.append(max(layer, 8 * _table(model)) + 4 * work.calib_tokens * model.width * model.layers)
+    if work.tune:  # all integers, and a window's logits with their gradients
+        peaks.append(layer + model.weights + _table(model) + 8 * 4 * min(work.context, 1024) * model.vocabulary)
+    return 8 * FORK_BYTES + _merged_bytes(model, work) + max(peaks)
+
+
+def _table(model: Architecture) -> int:
+    return model.vocabulary * model.width
+
+
+def _first_layers(model: Architecture, target: Target) -> Architecture:
+    return model.model_copy(update={"layers": sum(target.shards)})
+
+
+def _context_bytes(model: Architecture, recipe: Recipe, target: Target, methods: int) -> list[int]:
+    sizes = by_shard(section_bytes(_first_layers(model, target), recipe), target.shards)
+    return sizes if target.weight_sharing else [methods * size for size in sizes]
+
+
+def _simulation_bytes(model: Architecture) -> int:
+    """A layer in float32 beside its integers, and the head's integers."""
+    return 6 * model.layer_weights + _table(model)
+
+
+def _cache_bytes(model: Architecture, context: int) -> int:
+    return 2 * 4 * model.layers * model.kv_heads * model.head_size * context
+
+
+def _logits_bytes(model: Architecture) -> int:
+    return 4 * min(LOGITS_AT_ONCE, 256 * model.vocabulary)
+
+
+def _merged_bytes(model: Architecture, work: Workload) -> int:
+    """What an adapter changes is held in float32. The float check's reference has its own two tables."""
+    return 4 * (model.weights + 3 * _table(model)) if work.has_adapter else 0

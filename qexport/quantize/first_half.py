@@ -1,0 +1,120 @@
+"""The first half of an export: from a checkpoint to a quantized model. It needs neither QNN nor ExecuTorch."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from qexport.bundle.local_paths import clean_tokenizer_configs
+from qexport.bundle.manifest import QUANTIZED, RECIPE, AnyManifest, ModelRecord, QuantizedManifest, QuantizedSettings
+from qexport.bundle.publishing import seal
+from qexport.events import Event, Listener, Progress
+from qexport.files.paths import copy_files
+from qexport.host.cache import Entry, digest
+from qexport.host.gpu import resolve_device
+from qexport.host.redaction import last_name, without_folders
+from qexport.host.stages import Pending, Stages
+from qexport.host.versions import library_versions
+from qexport.plan.budget import download_bytes
+from qexport.plan.memory_needs import WORKER_BYTES
+from qexport.plan.plan import Plan
+from qexport.quantize.auto import FileBytes, choose_mix, find_sensitivities
+from qexport.quantize.checkpoint import fetch_checkpoint
+from qexport.quantize.measurement import Measurement, judge_quality, measuring
+from qexport.quantize.quantization import finished_quantization, widened_projections
+from qexport.quantize.text_stage import calibration_text, check_evaluation_text
+from qexport.tokenizer.loading import save_tokenizer
+
+
+def quantize(plan: Plan, folder: Path, listener: Listener) -> AnyManifest:
+    """Write a plan's quantized model into `folder`."""
+    half = FirstHalf(plan, folder, listener)
+    half.quantize(tokenizer_bytes=download_bytes(plan.architecture, 0))
+    half.stages.finish(half.reports)
+    manifest = half.manifest()
+    copy_files(half.tokenizer, folder)
+    half.scratch.remove()
+    shutil.copyfile(half.weights, folder / QUANTIZED)
+    if manifest.mix:
+        (folder / RECIPE).write_text(manifest.recipe.as_file(), encoding="utf-8")
+    return seal(folder, manifest)
+
+
+class FirstHalf:
+    """In steps, so that an export can judge the tokenizer before the long stages, and measure while it compiles."""
+
+    def __init__(self, plan: Plan, folder: Path, listener: Listener) -> None:
+        """Fetch and check the inputs, and save the tokenizer."""
+        self.stages = Stages(listener, plan.estimates.host_memory_bytes - WORKER_BYTES)
+        self.plan = _on_its_device(plan, listener)
+        self._checkpoint = checkpoint = fetch_checkpoint(self.stages, self.plan)
+        self._fingerprint = plan.fingerprint(checkpoint.identity)
+        check_evaluation_text(self.plan, checkpoint)
+        self.scratch = Entry("tokenizer", digest(str(folder)))  # in the cache, where pruning finds what a kill leaves
+        self.tokenizer = self.scratch.create() / "saved"
+        self.stop_tokens = self.stages.aside(
+            "tokenizer", lambda: save_tokenizer(checkpoint.tokenizer(), self.tokenizer)
+        )
+        clean_tokenizer_configs(self.tokenizer)
+
+    def quantize(self, tokenizer_bytes: int, file_bytes: FileBytes | None = None) -> None:
+        """`auto` fits a size with these two. Without a compiler to give the second, it goes by the estimate."""
+        stages, checkpoint = self.stages, self._checkpoint
+        earlier, self._mix = len(stages.warnings), None
+        corpus = calibration_text(stages, self.plan, checkpoint)
+        if self.plan.chooses_mix:
+            self.plan, self._mix = choose_mix(stages, self.plan, checkpoint, corpus, tokenizer_bytes, file_bytes)
+        self.entry, self._tuning = finished_quantization(stages, self.plan, checkpoint, corpus)
+        self.weights, self._calibration = self.entry.folder / QUANTIZED, corpus.calibration
+        stages.listener = partial(_send_as_quantized, stages.listener)
+        self._warnings = stages.warnings[earlier:] + widened_projections(self.plan, self.entry)
+        del stages.warnings[earlier:]
+        self.reports: list[Pending[Measurement]] = []
+        if self.plan.verify:
+            self.reports.append(measuring(stages, self.plan, checkpoint, self.entry, corpus))
+
+    def manifest(self) -> QuantizedManifest:
+        """Once the `reports` are finished. Raises GateError for a model that is too far from float."""
+        plan, quality, warnings = self.plan, None, self._warnings
+        for measured in (report.result() for report in self.reports):
+            judge_quality(plan, self.entry, measured.quality)
+            quality, warnings = measured.quality, warnings + measured.warnings
+        return QuantizedManifest(
+            versions=library_versions(),
+            model=ModelRecord(
+                location=last_name(plan.model),
+                revision=plan.revision,
+                adapter=plan.adapter and plan.adapter.model_copy(update={"location": last_name(plan.adapter.location)}),
+                weights_identity=self._checkpoint.identity,
+                architecture=plan.architecture,
+            ),
+            settings=QuantizedSettings(soc=plan.soc, context=plan.context, kv_bits=plan.kv_bits),
+            recipe=plan.recipe_details,
+            mix=self._mix,
+            calibration=self._calibration,
+            tuning=self._tuning,
+            device=plan.device,
+            stop_tokens=self.stop_tokens,
+            quality=quality,
+            notes=[*map(without_folders, plan.model_notes)],
+            warnings=[*dict.fromkeys(map(without_folders, warnings))],
+            seconds=self.stages.seconds,
+            fingerprint=self._fingerprint,
+        )
+
+
+def shared_stages(plan: Plan, listener: Listener) -> list[Entry]:
+    """Run only the stages that do not depend on the chip or the mode, and return their cache entries."""
+    stages, plan = Stages(listener), _on_its_device(plan, listener)
+    checkpoint = fetch_checkpoint(stages, plan)
+    shared_work = find_sensitivities if plan.chooses_mix else finished_quantization
+    shared_work(stages, plan, checkpoint, calibration_text(stages, plan, checkpoint))
+    return stages.entries
+
+
+def _send_as_quantized(listener: Listener, event: Event) -> None:
+    listener(replace(event, quantized=True) if isinstance(event, Progress) else event)
+
+
+def _on_its_device(plan: Plan, listener: Listener) -> Plan:
+    return plan.model_copy(update={"device": resolve_device(plan.device, listener)})

@@ -1,0 +1,86 @@
+"""From the float model to integers and encodings, whatever the chip and the mode."""
+
+from collections import defaultdict
+from functools import partial
+
+from qexport.bundle.manifest import QUANTIZED, Tuning
+from qexport.checkpoints.placement import free_gpu_bytes, placed
+from qexport.data.calibration import GRADIENT_WINDOW, Corpus
+from qexport.events import Advance, Listener, Notice, Progress, Reporter
+from qexport.host.cache import Entry
+from qexport.host.isolation import keep_freed_memory
+from qexport.host.stages import Stages
+from qexport.models.sections import Decoder
+from qexport.models.wiring import layer_index
+from qexport.plan.plan import Plan
+from qexport.quantize.checkpoint import Checkpoint
+from qexport.quantize.gpu_budget import GpuBudget, budget_within, bytes_to_move_codes
+from qexport.quantize.quantizer import prepared_for_rounding, quantize_model
+from qexport.quantize.student import movable_codes
+from qexport.quantize.text_stage import held_out_set
+from qexport.quantize.tuning import HELD_OUT_TOKENS, Tuner
+from qexport.quantized.model import QuantizedModel, read_header
+
+
+def finished_quantization(
+    stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus
+) -> tuple[Entry, Tuning | None]:
+    """The entry with the model to compile: tuned, if that was asked for and helped."""
+    rounded = stages.entry("quantized", plan.quantization_identity(checkpoint.identity), corpus.windows)
+    with rounded.lock:
+        if rounded.has(QUANTIZED):
+            stages.listener(Progress("Quantize", finished=True, cached=True))
+        else:
+            stages.run("Quantize", partial(_quantize, plan, checkpoint, corpus, rounded), plan.device)
+    if not plan.tune:
+        return rounded, None
+    tuned = stages.entry("tuned", rounded.key, plan.tune, corpus.model_dump(exclude={"windows"}))
+    work = partial(_tune, plan, checkpoint, corpus, rounded, tuned)
+    tuning = stages.result_of(stages.pending("Tune", tuned, Tuning, work, needs=QUANTIZED, device=plan.device))
+    return tuned if tuning.kept else rounded, tuning
+
+
+def _quantize(plan: Plan, checkpoint: Checkpoint, corpus: Corpus, entry: Entry, advance: Advance) -> None:
+    keep_freed_memory()
+    recipe = plan.recipe_details
+    if entry.has("embedding"):  # the run that stored it passed the float check
+        decoder = Decoder(checkpoint.float_model(), plan.context)
+    else:
+        decoder = checkpoint.checked_decoder(plan.context, partial(prepared_for_rounding, recipe=recipe))
+    quantize_model(decoder, corpus.windows, recipe, entry, advance, plan.device, checkpoint.check_unchanged)
+
+
+def _tune(
+    plan: Plan, checkpoint: Checkpoint, corpus: Corpus, rounded: Entry, tuned: Entry, reporter: Reporter
+) -> Tuning:
+    assert plan.tune
+    teacher = placed(checkpoint.float_model(), plan.device)
+    unseen = held_out_set(plan.model_copy(update={"eval_tokens": HELD_OUT_TOKENS}), corpus, checkpoint.tokenizer())
+    model = QuantizedModel(rounded.folder / QUANTIZED)
+    tuner = Tuner(model, teacher, plan.device, _gpu_budget(plan, model, reporter.listener))
+    return tuner.tune(corpus.windows, unseen.passages, plan.tune, tuned, reporter, checkpoint.check_unchanged)
+
+
+def _gpu_budget(plan: Plan, model: QuantizedModel, listener: Listener) -> GpuBudget:
+    if plan.device == "cpu":
+        return GpuBudget()
+    free, sizes = free_gpu_bytes(), (plan.architecture, movable_codes(model), min(plan.context, GRADIENT_WINDOW))
+    budget = budget_within(free, *sizes)
+    if sizes[1] and not budget.moves_codes:
+        needed = f"{bytes_to_move_codes(*sizes) / 1e9:.1f} GB of the GPU, which has {free / 1e9:.1f} GB free"
+        listener(Notice(f"Only scales are tuned: to move the codes too would take {needed}."))
+    return budget
+
+
+def widened_projections(plan: Plan, quantized: Entry) -> list[str]:
+    """A warning, if some have more bits than the recipe gives them."""
+    places = defaultdict(list)
+    for section, header in read_header(quantized.folder / QUANTIZED).sections.items():
+        if (layer := layer_index(section)) is not None:
+            for role, bits in ((name.split(".")[-1], bits) for name, bits in header.bits.items()):
+                wanted = plan.recipe_details.format_of(role, layer, plan.architecture.layers)
+                if (wanted.bits, wanted.block, bits) == (4, None, 8) and not role.startswith("rotate_"):
+                    places[role].append(str(layer))
+    names = "; ".join(f"{role} in layer {', '.join(layers)}" for role, layers in places.items())
+    reason = "their inputs span such a range that the HTP's sums would be too coarse with 4 bits per channel"
+    return [f"These projections have 8 bits, since {reason}: {names}."] if places else []

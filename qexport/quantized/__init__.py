@@ -1,0 +1,1 @@
+"""The quantized model: its format, and its simulation on the host."""

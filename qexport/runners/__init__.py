@@ -1,0 +1,1 @@
+"""What each of ExecuTorch's stock LLM runners expects of a bundle."""

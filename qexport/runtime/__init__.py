@@ -1,1 +1,0 @@
-"""Running a model on the host as the device's runner does, and measuring it."""

@@ -1,0 +1,1 @@
+"""The checks: against float, on the emulator, and of quality."""

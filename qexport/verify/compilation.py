@@ -1,0 +1,193 @@
+"""The one path from a quantized model to a compiled, checked file. Each method, shard and check is a task."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from qexport.bundle.manifest import PROGRAM
+from qexport.bundle.verification import EmulatorRun, Verification
+from qexport.checkpoints.architecture import Architecture
+from qexport.events import Advance
+from qexport.host import sdk
+from qexport.host.cache import Entry, digest
+from qexport.host.isolation import release_memory
+from qexport.host.stages import Pending, Stages
+from qexport.host.tasks import Task
+from qexport.host.versions import compiler_identity
+from qexport.htp.contract import check_contract
+from qexport.htp.emulator import Emulator
+from qexport.htp.interface import Interface
+from qexport.htp.lower import Shard, compile_shard, link
+from qexport.htp.passes import templates_of
+from qexport.htp.records import Compilation
+from qexport.htp.template import Templates
+from qexport.inference.session import RunnerSession
+from qexport.plan import memory_needs
+from qexport.plan.emulator_runs import Check, checks_of
+from qexport.quant_recipes.recipe import Recipe
+from qexport.quantized.model import QuantizedModel
+from qexport.runners.target import Method, Target
+from qexport.verify.emulator_check import excerpt_layers, interface_of, run_check, verification_of
+from qexport.verify.shared_weights import check_same_weights
+
+CONTEXT = "context.bin"
+VERIFY = "Verify on the emulator"
+
+
+class Program(NamedTuple):
+    """A `.pte` with the templates that it is emitted from, and the tasks that have yet to make them."""
+
+    file: Path
+    key: str
+    templates: Callable[[Sequence[Method]], Templates]
+    tracing: Mapping[Method, Task] = {}
+    linking: Sequence[Pending[Compilation]] = ()
+
+    @classmethod
+    def stored(cls, file: Path, templates: Templates) -> Self:
+        """Its key is new, so nothing about it is taken from the cache."""
+        return cls(file, digest(os.urandom(16).hex()), lambda methods: templates)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    stages: Stages
+    model: QuantizedModel
+    target: Target
+    stop_tokens: Sequence[int]
+    # These two tell how much memory each task takes.
+    architecture: Architecture
+    recipe: Recipe
+
+    def program(self, model_key: str) -> Program:
+        """`model_key` stands for the quantized model's content. Finish the `linking` tasks, or `verify` the result."""
+        stages, target, key = self.stages, self.target, digest(compiler_identity(), model_key)
+        name, size = f"Compile for {target.soc}", memory_needs.tracing_bytes(self.architecture)
+        tracing = {
+            method: stages.pending(
+                name, stages.entry("traced", key, method), Templates, partial(self._trace, method), memory=size
+            )
+            for method in target.file_methods
+        }
+
+        def templates(methods: Sequence[Method]) -> Templates:
+            return Templates.joined(tracing[method].result() for method in methods)
+
+        entry = stages.entry("compiled", key, target.model_dump(), list(self.stop_tokens))
+        program = Program(entry.folder / PROGRAM, entry.key, templates, tracing)
+        shards = self._shards(name, entry, program, self._interface(), target)
+        size = memory_needs.linking_bytes(self.architecture, self.recipe, target)
+        work = partial(self._link, entry, shards)
+        linking = stages.pending(name, entry, Compilation, work, PROGRAM, after=shards, memory=size)
+        return program._replace(linking=[linking])
+
+    def compile(self, program: Program, beside: Sequence[Task] = ()) -> Compilation:
+        self.stages.finish([*program.tracing.values(), *program.linking, *beside])
+        return program.linking[0].result()
+
+    def verify(self, program: Program, tokens: list[int], beside: Sequence[Task] = ()) -> Verification:
+        """`tokens` fill the context. Raises GateError if the file differs from the simulation."""
+        if not program.linking:  # which checks that too
+            self.stages.run("Check the runner's contract", lambda advance: self._check_contract(program.file))
+        planned = checks_of(self.target, self.model.weights, len(excerpt_layers(self.model)))
+        checks = [self._check(check, program, tokens) for check in planned]
+        self.stages.finish([*program.tracing.values(), *program.linking, *checks, *beside])
+        runs = [check.result() for check in checks]
+        for check in () if program.linking else checks:
+            check.entry.remove()
+        return verification_of(runs, self.target)
+
+    def emulator_session(self, program: Program) -> RunnerSession:
+        """On the file itself, or on its twin where it shares weights, which the emulator cannot load."""
+        sdk.activate()
+        interface, twin = self._interface(), self.target.twin()
+        if not self.target.weight_sharing:
+            return RunnerSession(Emulator(program.file, interface), interface)
+        entry = Entry("twin", program.key)
+        shards = self._shards("Compile the twin", entry, program, interface, twin)
+        work = partial(self._link_twin, entry, shards, interface, twin)
+        try:
+            self.stages.finish([Task(stage="Compile the twin", work=work, after=shards)])
+            check_same_weights(program.file, entry.folder / PROGRAM)
+            return RunnerSession(Emulator(entry.folder / PROGRAM, interface), interface)
+        finally:
+            entry.remove()  # the file is mapped, and outlives its name
+
+    def _interface(self) -> Interface:
+        return Interface.of(self.model, self.target, self.stop_tokens)
+
+    def _trace(self, method: Method, advance: Advance) -> Templates:
+        sdk.activate()
+        return templates_of(self.model, method)
+
+    def _shards(
+        self, name: str, owner: Entry, program: Program, interface: Interface, target: Target
+    ) -> list[Pending[Shard]]:
+        def work(entry: Entry, index: int, advance: Advance) -> Shard:
+            sdk.activate()
+            with entry.writing(CONTEXT) as path:
+                return compile_shard(interface, program.templates(interface.methods), target, index, path)
+
+        after, shards = [task for method, task in program.tracing.items() if method in interface.methods], []
+        for index, size in enumerate(
+            memory_needs.compiler_bytes(self.architecture, self.recipe, target, len(interface.methods))
+        ):
+            entry = Entry("shard", digest(owner.key, index))
+            shard = partial(work, entry, index)
+            shards.append(
+                self.stages.pending(name, entry, Shard, shard, CONTEXT, after=after, memory=size, scratch=True)
+            )
+        return shards
+
+    def _link(self, entry: Entry, shards: list[Pending[Shard]], advance: Advance) -> Compilation:
+        sdk.activate()
+        with entry.writing(PROGRAM) as path:
+            compilation = link(_contexts(shards), self._interface(), self.target, path)
+            self._check_contract(path)
+        return compilation
+
+    def _check_contract(self, file: Path) -> None:
+        sdk.activate()
+        check_contract(file, self._interface(), len(self.target.shards))
+
+    def _link_twin(self, entry: Entry, shards: list[Pending[Shard]], interface: Interface, twin: Target) -> None:
+        link(_contexts(shards), interface, twin, entry.create() / PROGRAM)
+        release_memory()
+
+    def _check(self, check: Check, program: Program, tokens: list[int]) -> Pending[EmulatorRun]:
+        entry = self.stages.entry("verified", program.key, check.file, check.methods, tokens)
+        interface, twin = interface_of(check, self.model), check.target.twin()
+
+        def work(advance: Advance) -> EmulatorRun:
+            sdk.activate()
+            file = entry.folder / PROGRAM if shards else program.file
+            try:
+                if shards:
+                    self._link_twin(entry, shards, interface, twin)
+                if check.ties_weights:
+                    check_same_weights(program.file, file, partial(self._prefill_twin, check, program, entry.folder))
+                return run_check(check, file, self.model, tokens)
+            finally:
+                entry.discard(PROGRAM)
+                release_memory()  # the emulator holds several times its file
+
+        shards = [] if check.file == PROGRAM else self._shards(VERIFY, entry, program, interface, twin)
+        reads_program = check.file == PROGRAM or check.ties_weights
+        after = [*shards, *program.tracing.values(), *program.linking] if reads_program else shards
+        size = memory_needs.check_bytes(self.architecture, self.recipe, check)
+        return self.stages.pending(VERIFY, entry, EmulatorRun, work, after=after, memory=size)
+
+    def _prefill_twin(self, check: Check, program: Program, folder: Path, shard: int) -> bytes:
+        methods = check.target.file_methods[-1:]
+        interface = interface_of(check._replace(methods=methods), self.model)
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            compile_shard(interface, program.templates(methods), check.target.twin(), shard, Path(file.name))
+            return file.read()
+
+
+def _contexts(shards: list[Pending[Shard]]) -> dict[Path, Shard]:
+    return {shard.entry.folder / CONTEXT: shard.result() for shard in shards}

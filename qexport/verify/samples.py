@@ -1,0 +1,66 @@
+"""The report's sample answers: greedy, and all in step, so that one pass through the weights serves every prompt."""
+
+from collections.abc import Callable, Collection
+
+import torch
+
+from qexport.inference.session import FloatSession
+from qexport.quantized.simulation import Memory, Simulation
+
+ANSWER_TOKENS = 24
+
+# From the new tokens of each sequence to the likeliest next one of each.
+Step = Callable[[list[list[int]]], list[int]]
+
+
+def answer_limit(prompt: list[int], context: int) -> int:
+    return min(ANSWER_TOKENS, context - len(prompt))
+
+
+def answers(step: Step, prompts: list[list[int]], context: int, stops: Collection[int]) -> list[list[int]]:
+    limits = [answer_limit(prompt, context) for prompt in prompts]
+    written: list[list[int]] = [[] for _ in prompts]
+    going, unread = set(range(len(prompts))), prompts
+    while going:
+        unread = [[token] for token in step(unread)]
+        going = {index for index in going if unread[index][0] not in stops}
+        for index in going:
+            written[index] += unread[index]
+        going = {index for index in going if len(written[index]) < limits[index]}
+    return written
+
+
+def float_steps(reference: FloatSession, prompts: list[list[int]]) -> Step:
+    """One batch, in which the shorter prompts are padded on the left."""
+    visible, cache = torch.empty(len(prompts), 0, dtype=torch.int64, device=reference.device), None
+
+    @torch.no_grad()
+    def step(unread: list[list[int]]) -> list[int]:
+        nonlocal visible, cache
+        longest = max(map(len, unread))
+        tokens = torch.tensor([[-1] * (longest - len(row)) + row for row in unread], device=reference.device)
+        visible = torch.cat([visible, tokens >= 0], 1)
+        positions = (visible.cumsum(1) - 1).clamp(0, reference.context - 1)[:, -longest:]
+        result = reference.model(
+            tokens.clamp(min=0),
+            attention_mask=visible,
+            position_ids=positions,
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        cache = result.cache
+        return list(result.logits[:, -1].argmax(-1).tolist())
+
+    return step
+
+
+def simulated_steps(simulation: Simulation, prompts: list[list[int]]) -> Step:
+    head = simulation.section("head")
+    memories = [Memory(simulation.model, len(prompt) + ANSWER_TOKENS, simulation.device) for prompt in prompts]
+
+    def step(unread: list[list[int]]) -> list[int]:
+        last = [states[:, -1:] for wires in simulation.read(unread, memories=memories) for states in wires.values()]
+        return list(head(torch.cat(last, 1))[0][0].argmax(-1).tolist())
+
+    return step
