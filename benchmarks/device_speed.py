@@ -1,8 +1,18 @@
-"""The simulated times of docs/speed.md: qexport's files beside ExecuTorch's. None comes from a device.
+"""The simulated times of docs/measurements.md: qexport's files beside ExecuTorch's. None comes from a device.
 
 python benchmarks/device_speed.py CALIBRATION.txt EVALUATION.txt WORK_DIR [135m] [1b] [3b]
 
 QNN counts cycles, so the host and its load do not matter, and a result that is in WORK_DIR is not made again.
+
+`1b` and `3b` are two random layers as wide as Llama 3.2's. Their decode steps are within 3% of the time that their
+bytes take at the simulated memory rate, which is 46 GB/s on SA8255 and 67 GB/s on SA8797. Microseconds a call:
+
+                  SA8255 decode  prefill  SA8797 decode  prefill
+1b  16a4w_block           2,371    3,920          1,571    1,947
+    16a8w                 3,129    4,143          2,110    2,269
+    16a4w                 1,817    3,279          1,221    1,505
+3b  16a4w_block           3,922    5,701          2,577    2,865
+    16a8w                 5,129    5,862          3,465    3,547
 """
 
 import argparse
@@ -62,7 +72,7 @@ def our_result(name, soc, options, evaluation, work):
         result |= manifest.compilation.model_dump()["simulated"] | {"bytes": manifest.files["model.pte"].bytes}
         result["architecture"] = manifest.model.architecture.model_dump(mode="json")
         if options["model"] == REAL_MODEL and soc == SOCS[0] and "mode" not in options:
-            result["kl"] = bundle.evaluate(text=evaluation, tokens=EVALUATION_TOKENS).quality.kl
+            result["kl"] = bundle.evaluate(eval_text=evaluation, eval_tokens=EVALUATION_TOKENS).quality.kl
         file.write_text(json.dumps(result))
         shutil.rmtree(bundle.path)
     return json.loads(file.read_text())

@@ -1,8 +1,10 @@
-"""What 16-bit activations do to Qwen3.5's gated delta rule, for docs/models.md.
+"""What 16-bit activations do to Qwen3.5's gated delta rule, which qexport does not export.
 
 python benchmarks/linear_attention.py
 
 The inputs are random. Each head forgets at another rate, and transformers' float recurrence is the reference.
+With an encoding for each head, a head's output after 4,096 tokens is 0.1% to 0.7% from float. Sharing an encoding with
+a head that is 30 times as large gives 2% to 20%. This covers neither real weights nor QNN's compiler.
 """
 
 import torch
@@ -54,6 +56,6 @@ if __name__ == "__main__":
     print("Decays:", *(f"{decay:.4g}" for decay in DECAYS))
     for strength, input_range_ratio in ((1, 1), (0.05, 1), (1, 30), (0.05, 30)):
         print(
-            f"writes up to {strength}, one head {input_range_ratio} times louder:",
+            f"writes up to {strength}, one head {input_range_ratio} times as large:",
             *map("{:.2%}".format, errors(strength, input_range_ratio)),
         )

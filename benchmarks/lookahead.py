@@ -1,6 +1,10 @@
-"""How many tokens a lookahead call gives in chat answers, for the table in docs/speed.md.
+"""How many tokens a lookahead call gives in chat answers, for docs/measurements.md.
 
 python benchmarks/lookahead.py [WINDOW,NGRAM,GUESSES ...]
+
+qexport's shape is 4,3,4, a call of 16 tokens. In QNN's simulation of SA8255 that takes 1.16 times a plain step of
+SmolLM2-135M, and no longer than a plain step of layers as wide as Llama 3.2 1B's. A call of 32 tokens takes 1.5 times
+as long as one of 16.
 """
 
 import itertools
@@ -53,12 +57,13 @@ def tokens_per_call(call, model, tokenizer, shape):
 def main():
     source, _ = locate("smollm2_135m")
     decoder = Decoder(load_model(source), CONTEXT)
-    model = SimpleNamespace(decoder=decoder, wiring=decoder.wiring, mask=Encoding.spanning(-1e9, 0))
+    model = SimpleNamespace(wiring=decoder.wiring, mask=Encoding.spanning(-1e9, 0))
     sections = {name: decoder.section(name) for name in decoder.section_names}
 
     def in_float(method, wires):
-        for name, (inputs, outputs) in model.wiring.sections.items():
-            wires |= zip(outputs, sections[name](*(wires[wire].nan_to_num(neginf=0) for wire in inputs)), strict=True)
+        for name, section in model.wiring.sections.items():
+            results = sections[name](*(wires[wire].nan_to_num(neginf=0) for wire in section.inputs))
+            wires |= zip(section.outputs, results, strict=True)
         return wires
 
     for text in sys.argv[1:] or SHAPES:

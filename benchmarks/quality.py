@@ -1,4 +1,4 @@
-"""The quality table of docs/quality.md.
+"""The quality table of docs/measurements.md, and further rows: key outliers, a long context and larger models.
 
 python benchmarks/quality.py CALIBRATION.txt EVALUATION.txt WORK_DIR [ROW ...]
 
@@ -74,12 +74,12 @@ def measure(name, calibration, evaluation, work):
 
     quality = bundle.manifest.quality
     if quality is None or (quality.text, quality.tokens) != (evaluation.name, options["eval_tokens"]):
-        quality = bundle.evaluate(text=evaluation, tokens=options["eval_tokens"]).quality
+        quality = bundle.evaluate(eval_text=evaluation, eval_tokens=options["eval_tokens"]).quality
     results = {"evaluation": quality}
     for label, text in OTHER_TEXTS.items() if "other texts" in extras else ():
-        results[label] = bundle.evaluate(text=text, tokens=OTHER_TOKENS).quality
+        results[label] = bundle.evaluate(eval_text=text, eval_tokens=OTHER_TOKENS).quality
     for backend in ("sim", "emulator") if "emulator" in extras else ():
-        results[backend] = bundle.evaluate(text=evaluation, tokens=EMULATOR_TOKENS, backend=backend).quality
+        results[backend] = bundle.evaluate(eval_text=evaluation, eval_tokens=EMULATOR_TOKENS, backend=backend).quality
     facts = {"bytes": bundle.manifest.files["model.pte"].bytes, "speed": bundle.manifest.speed.decode_tokens_per_second}
     return facts | {key: got.model_dump() for key, got in results.items()}
 

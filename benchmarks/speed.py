@@ -1,4 +1,4 @@
-"""The time and memory figures of docs/performance.md. Run it on an otherwise idle machine.
+"""The time and memory figures of docs/measurements.md. Run it on an otherwise idle machine.
 
 python benchmarks/speed.py CALIBRATION.txt EVALUATION.txt WORK_DIR [PART ...]
 
@@ -77,7 +77,7 @@ class Benchmark:
             print(f"{name} to it: time {time:.3f}, memory {memory:.2f} (resident sizes {resident:.2f})", flush=True)
         for name in ("default", "offline"):
             bundle = qexport.Bundle.open(self.work / name)
-            wiki, chat = (bundle.evaluate(text=text, tokens=8192).quality for text in (self.evaluation, CHAT))
+            wiki, chat = (bundle.evaluate(eval_text=text, eval_tokens=8192).quality for text in (self.evaluation, CHAT))
             print(
                 f"{name}: WikiText {wiki.perplexity_change:+.1%}, KL {wiki.kl:.4f}; chat KL {chat.kl:.4f}", flush=True
             )

@@ -1,4 +1,4 @@
-"""How long an export from an empty cache takes on this host's CPU. docs/performance.md says how well it fits."""
+"""How long an export from an empty cache takes on this host's CPU. docs/measurements.md says how well it fits."""
 
 import functools
 import time

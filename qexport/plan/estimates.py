@@ -5,7 +5,7 @@ from qexport.files.schema import Record
 from qexport.quant_recipes.recipe import Recipe, WeightFormat
 from qexport.runners.target import Target
 
-# Measured on compiled files; docs/performance.md compares them with the results.
+# Measured on compiled files; docs/measurements.md compares them with the results.
 BYTES_PER_ROW = 8
 BYTES_PER_BLOCK = 1
 CODE_BYTES_PER_HEAD = 10_000

@@ -1,4 +1,4 @@
-"""The host's memory that each part of an export takes. docs/performance.md compares the sum with measured peaks."""
+"""The host's memory that each part of an export takes. docs/measurements.md compares the sum with measured peaks."""
 
 import itertools
 from typing import NamedTuple

@@ -16,7 +16,7 @@ from qexport.runners.target import (
 )
 
 PREFILL = 128
-# The cheapest for each token of a chat answer; docs/speed.md has the others that were tried.
+# The cheapest for each token of a chat answer; benchmarks/lookahead.py compares it with other shapes.
 LOOKAHEAD = Lookahead(window=4, ngram=3, guesses=4)
 
 

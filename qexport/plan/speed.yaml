@@ -1,4 +1,4 @@
-# The model behind a predicted speed; docs/speed.md has its method, and benchmarks/speed_model.py fits it.
+# The model behind a predicted speed; docs/measurements.md has its method, and benchmarks/speed_model.py fits it.
 # Microseconds for a million of each, fitted to QNN's simulation of these two chips.
 rates:
   SA8255:
