@@ -33,7 +33,7 @@ FIXTURE = Path(__file__).parent / "fixtures/bundle-format-1"
 def test_a_bundle_holds_what_it_promises(bundle):
     manifest = bundle.manifest
     names = {"model.pte", QUANTIZED, "README.md", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
-    names.add("tokenizer_android.json")
+    names |= {"tokenizer_android.json", "templates.json"}
     assert set(manifest.files) == names == {path.name for path in bundle.path.iterdir()} - {"manifest.json"}
     assert qexport.Bundle.open(bundle.path) == bundle
     assert [(run.file, run.prefill_calls, run.decode_steps) for run in manifest.verification.runs] == [("twin", 1, 2)]
@@ -77,7 +77,7 @@ def test_the_readmes_snippet_writes_a_tokenized_prompt(bundle, tmp_path):
 
 
 def device_files(bundle):
-    for_the_host = ("README.md", "manifest.json", QUANTIZED)
+    for_the_host = ("README.md", "manifest.json", QUANTIZED, "templates.json")
     return {path.name: path.stat().st_size for path in bundle.path.iterdir() if path.name not in for_the_host}
 
 

@@ -172,7 +172,7 @@ def test_a_repository_is_recognized_as_a_folder_is(hub, checkpoint, tmp_path):
 
 
 def test_a_hub_that_refuses_a_data_set_is_a_failed_download(hub):
-    script = "from qexport.quantize.tasks import load_tasks; load_tasks(['wikitext'])"
+    script = "from qexport.data.lm_eval_tasks import load_tasks; load_tasks(['wikitext'])"
     result = subprocess.run([sys.executable, "-c", script], env=hub, capture_output=True, text=True)
     assert "DownloadError: wikitext could not be downloaded" in result.stderr
 

@@ -3,6 +3,8 @@
 import json
 import resource
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -147,11 +149,13 @@ def test_yaml_past_a_limit_is_refused_within_small_limits(attempt, tmp_path, con
     assert_refused(attempt("--soc", "SM8550", "--recipe", tmp_path / "recipe.yaml", preexec_fn=small_limits), words)
 
 
-def test_a_huge_calibration_file_is_read_only_at_its_start(attempt, tmp_path):
+def test_a_huge_calibration_file_is_read_only_at_its_start(checkpoint, tmp_path):
     with (tmp_path / "huge.txt").open("w", encoding="utf-8") as file:
         file.write(prose() * 400)
         file.truncate(2**30)
-    result = attempt("--soc", "SM8550", "--calib", tmp_path / "huge.txt", "--dry-run", preexec_fn=small_limits)
+    script = "import sys, qexport; qexport.plan_export(sys.argv[1], 'SM8550', calib=sys.argv[2])"
+    command = [sys.executable, "-c", script, checkpoint, tmp_path / "huge.txt"]
+    result = subprocess.run(command, capture_output=True, text=True, preexec_fn=small_limits)
     assert result.returncode == 0, result.stderr
 
 

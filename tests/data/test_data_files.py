@@ -185,7 +185,7 @@ def test_reading_imports_no_torch_and_leaves_no_copy(tmp_path, monkeypatch):
     names = ("a.jsonl", "a.csv", "folder/a.parquet", "a.saved")
     files = [save(tmp_path / name, [SHAPES["question"]("a", "b")]) for name in names]
     code = (
-        "import sys, pathlib; from qexport.files.data import read_data\n"
+        "import sys, pathlib; from qexport.data.reading import read_data\n"
         "for name in sys.argv[1:]:\n"
         "    read_data(pathlib.Path(name), 'text'); print(*sorted({'torch', 'datasets'} & set(sys.modules)))"
     )

@@ -31,8 +31,8 @@ def test_drafts_follow_their_column_and_guesses_the_newest_token():
 @pytest.mark.parametrize("shape", [LOOKAHEAD, Lookahead(window=2, ngram=4, guesses=2)], ids=str)
 def test_it_writes_what_plain_decoding_does_in_fewer_calls(shape):
     simulation, prompt = Simulation(tiny()), random_tokens(3)
-    expected = list(greedy(simulated_session(simulation.model), prompt, 44, set()))
-    session, calls = simulation.session(lookahead=shape), []
+    expected = list(greedy(simulated_session(tiny()), prompt, 44, set()))
+    session, calls = simulated_session(tiny(), shape), []
     text = [*prompt, int(session.feed(prompt)[-1].argmax())]
     session.call = lambda method, wires: calls.append(method) or simulation(method, wires)
     tokens = continue_with_lookahead(session, shape, text, lambda logits: int(logits.argmax()))

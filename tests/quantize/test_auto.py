@@ -19,11 +19,12 @@ pytestmark = pytest.mark.slow
 
 # The stages take the GPU's way, through pickles and fresh processes, and compute on the CPU.
 WITHOUT_FORKS = """
-import sys
-if "qexport" in " ".join(sys.orig_argv[:4]) and "-c" in sys.orig_argv and sys.orig_argv[3].endswith("False)"):
+import pathlib, sys
+if "qexport.host.isolation" in " ".join(sys.orig_argv):
     from qexport.host import stages
-    run, on_gpu = stages._on_device, ("Measure sensitivities", "Quantize", "Tune", "Measure quality")
+    run, fresh, on_gpu = stages._on_device, stages.run_on_gpu, ("Quantize", "Tune", "Measure quality")
     stages._on_device = lambda work, to, device: run(work, to, "cuda" if to.stage in on_gpu else device)
+    stages.run_on_gpu = lambda work, to: pathlib.Path(__file__).with_name(to.stage).touch() or fresh(work, to)
 """
 
 
@@ -81,6 +82,7 @@ def test_stages_in_fresh_processes_tune_and_measure(checkpoint, tiny_options, tm
     options = tiny_options | {"calib_tokens": 256, "recipe": "16a4w", "mode": "kv", "tune": 500}
     events = []
     made = qexport.export(checkpoint, "SM8550", out=tmp_path / "tuned", listener=events.append, **options)
+    assert all((tmp_path / stage).exists() for stage in ("Quantize", "Tune", "Measure quality"))
     tuning = made.manifest.tuning
     assert tuning.tokens == 512 and Progress("Tune", 7, 8) in events and made.manifest.verification
     assert ("untuned model was kept" in (made.path / "README.md").read_text()) == (tuning.kl_after >= tuning.kl_before)

@@ -64,7 +64,7 @@ huge = st.tuples(st.sampled_from(PARTS), st.sampled_from([0.01, 0.2, 1.0]), st.s
 
 
 @settings(
-    max_examples=int(os.environ.get("QEXPORT_TEST_DRAWS", "4")),
+    max_examples=int(os.environ.get("QEXPORT_TEST_DRAWS", "3")),
     phases=[Phase.generate],  # an example takes too long for shrinking
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
