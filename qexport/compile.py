@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import cast
 
 from qexport import upgrade
-from qexport.bundle.device_tokenizer import write_tokenizer
 from qexport.bundle.local_paths import clean_tokenizer_configs
 from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, TEMPLATES, ExportSettings, Manifest, QuantizedManifest
 from qexport.bundle.publishing import seal
@@ -62,7 +61,8 @@ class SecondHalf:
         def ship(advance: Advance) -> tuple[RunnerSetup, list[str], list[int]]:
             own = Tokenizer(tokenizer, more_stops=stops)
             own.check_fits(plan.architecture.vocabulary)
-            return *write_tokenizer(plan, own, self._shipped), probe_tokens(own, plan.context)
+            written = plan.runner.write_tokenizer(plan, plan.architecture, plan.runtime, own, self._shipped)
+            return *written, probe_tokens(own, plan.context)
 
         self._setup, self._warnings, self._tokens = stages.run("Check the tokenizer", ship)
         clean_tokenizer_configs(self._shipped)

@@ -7,7 +7,6 @@ from qexport.plan.budget import budget_warnings, download_bytes, is_over_budget
 from qexport.plan.chip_limits import device_warnings
 from qexport.plan.host_needs import estimate
 from qexport.plan.memory_needs import Workload
-from qexport.plan.methods import method_notes
 from qexport.plan.option_errors import Checks
 from qexport.plan.options import ExportOptions
 from qexport.plan.plan import CompilePlan
@@ -15,7 +14,7 @@ from qexport.plan.planning import check_command, check_target, output_for, targe
 from qexport.plan.speed import modelled_speed
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import Soc, find_soc, known_soc
-from qexport.runners.target import mask_rank_of
+from qexport.runners.releases import mask_rank_of
 
 UNMEASURED = "The model was quantized with --no-verify, so nothing says how far it is from float. Run `qexport eval`."
 
@@ -72,7 +71,7 @@ def _assemble(
         out=output_for(options, manifest.model.location, soc.name, recipe.name, target.kind),
         estimates=estimates,
         speed=modelled_speed(model, recipe, target),
-        notes=method_notes(target),
+        notes=target.runner.notes(target),
         warnings=[
             *device_warnings(target, soc, model, recipe, options.runtime, estimates),
             *budget_warnings(options.max_size, download),

@@ -2,67 +2,34 @@
 
 import re
 import shlex
-import struct
 from pathlib import Path
 
 import jinja2
 
+from qexport import runners
 from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, AnyManifest, Manifest, Quality, Tuning
 from qexport.files.printable import UNPRINTABLE, printable
 from qexport.host.redaction import last_name
 from qexport.plan.speed import PROMPT_TOKENS, Speed
 from qexport.runners import android
+from qexport.runners.invocation import PROMPT_FILE
 from qexport.runners.records import runner_temperature
-from qexport.runners.target import PROGRAMS, Target
+from qexport.runners.target import Target
 
-EXAMPLE_PROMPT, PROMPT_FILE = "Hello!", "prompt.bin"
 USUAL_TEMPERATURE = 0.8
 CONTRACT_ONLY = "the runner's contract only (--no-verify)"
 PIPE = "\0"  # stands for `|` in a code span; no text can hold it, since control characters are written out
 
 
-def runner_arguments(manifest: Manifest) -> list[str]:
-    """The runner's flags, less the prompt, when it is started in the bundle's folder."""
-    settings, setup = manifest.settings, manifest.runner
-    flags: dict[str, object] = {"model_path": PROGRAM, "tokenizer_path": setup.tokenizer_path}
-    if settings.layout == "qnn":
-        flags |= {"decoder_model_version": setup.decoder_model_version, "eval_mode": setup.eval_mode}
-    if shape := settings.lookahead:
-        flags |= {"window": shape.window, "ngram": shape.ngram, "gcap": shape.guesses}
-    flags["seq_len"] = settings.context
-    arguments = [part for name, value in flags.items() for part in (f"--{name}", str(value))]
-    if settings.shared_buffer:
-        # Without it the whole cache is copied for each token. It is a switch: gflags reads no value after it.
-        arguments.append("--shared_buffer")
-    return arguments
-
-
 def runner_command(manifest: Manifest, *prompt: str) -> str:
-    return shlex.join(
-        [f"./{PROGRAMS[manifest.settings.layout]}", *runner_arguments(manifest), *(prompt or _greeting(manifest))]
-    )
-
-
-def _greeting(manifest: Manifest) -> list[str]:
-    """As plain text where the runner formats that as the model does, and otherwise from a file."""
-    setup = manifest.runner
-    if manifest.settings.layout == "generic":
-        return ["--temperature", "0", "--prompt_file", str(setup.example_prompt)]
-    if setup.template_matches and not setup.example_prompt:
-        return ["--prompt", EXAMPLE_PROMPT]
-    return ["--tokenized_prompt", setup.example_prompt or PROMPT_FILE]
+    runner, setup = manifest.settings.runner, manifest.runner
+    arguments = runner.arguments(manifest.settings, setup)
+    return shlex.join([f"./{runner.program}", *arguments, *(prompt or runner.greeting(setup))])
 
 
 def runner_files(manifest: Manifest) -> list[str]:
     """The bundle's files that go to a device for the command-line runner."""
-    app = manifest.runner.android
-    app_only = app.tokenizer if app and manifest.settings.layout == "qnn" else None
-    return [PROGRAM, *(name for name in manifest.tokenizer_files if name != app_only)]
-
-
-def prompt_bytes(tokens: list[int]) -> bytes:
-    """The file that `--tokenized_prompt` names."""
-    return struct.pack(f"<{len(tokens)}Q", *tokens)
+    return [PROGRAM, *manifest.runner.runner_files(manifest.files)]
 
 
 def size(count: float) -> str:
@@ -158,7 +125,7 @@ def kotlin_string(text: str) -> str:
 
 def readme_of(manifest: AnyManifest) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader([Path(__file__).parent, *runners.__path__]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
@@ -177,11 +144,11 @@ def readme_of(manifest: AnyManifest) -> str:
         tokenized_command=runner_command(manifest, "--tokenized_prompt", PROMPT_FILE),
         chat_template=any(name.startswith(("chat_template", "additional_chat")) for name in manifest.files),
         runner_files=runner_files(manifest),
-        program=PROGRAMS[settings.layout],
+        newest_runner=settings.runner.newest_release(settings),
         longest_prompt=settings.longest_prompt,
         usual_temperature=USUAL_TEMPERATURE,
         temperature=scale and runner_temperature(USUAL_TEMPERATURE, scale),
-        android_obstacle=android.module_obstacle(settings, manifest.model.architecture.family.window_mask),
+        android_obstacle=settings.runner.android_obstacle(settings, manifest.model.architecture),
         maven_executorch=android.EXECUTORCH_BY_MASK_RANK[settings.mask_rank],
         maven_qnn=android.qnn_runtime(manifest.versions["qnn"]),
     )

@@ -18,12 +18,12 @@ from qexport.host.redaction import last_name
 from qexport.htp.records import Compilation
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.recipe import Recipe
-from qexport.runners.records import RunnerSetup
+from qexport.runners.records import PROGRAM, RunnerSetup
 from qexport.runners.target import Target
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_CHARACTERS = 1024 * 1024
-MANIFEST, PROGRAM, QUANTIZED, README = "manifest.json", "model.pte", "quantized.safetensors", "README.md"
+MANIFEST, QUANTIZED, README = "manifest.json", "quantized.safetensors", "README.md"
 TEMPLATES = "templates.json"
 RECIPE = "recipe.yaml"  # only where the export chose it
 

@@ -1,11 +1,20 @@
 """The exact check of `--max-size`."""
 
+from pathlib import Path
+
 from qexport.bundle.manifest import PROGRAM, Manifest
 from qexport.errors import GateError
+from qexport.runners.records import RunnerSetup
+
+
+def tokenizer_bytes(setup: RunnerSetup, folder: Path) -> int:
+    """How much of the budget the tokenizer that was written into `folder` takes."""
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    return sum((folder / name).stat().st_size for name in setup.device_files(names))
 
 
 def check_size(manifest: Manifest, max_size: int) -> None:
-    files = {name: manifest.files[name].bytes for name in (PROGRAM, *manifest.tokenizer_files)}
+    files = {name: manifest.files[name].bytes for name in (PROGRAM, *manifest.runner.device_files(manifest.files))}
     total = sum(files.values())
     if total > max_size:
         raise GateError(

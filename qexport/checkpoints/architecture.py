@@ -135,15 +135,6 @@ class Architecture(Record):
         return sum(rows * columns for rows, columns in shapes) // self.layers
 
     @property
-    def qnn_runner_obstacle(self) -> str | None:
-        """What qnn_llama_runner has no place for."""
-        if any(shape.mixer == "convolution" for shape in self.layer_shapes):
-            return "the state of its convolution layers"
-        if len({shape.kv_heads for shape in self.layer_shapes}) > 1:
-            return "a number of key heads that differs by layer"
-        return None
-
-    @property
     def weights(self) -> int:
         """How many weights a token is multiplied by."""
         return self.layers * self.layer_weights + self.vocabulary * self.width

@@ -8,12 +8,14 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from qexport import device
-from qexport.bundle.describe import EXAMPLE_PROMPT, predicted_rates, size
+from qexport.bundle.describe import predicted_rates, size
 from qexport.commands import output
 from qexport.commands.use import BundleArgument
 from qexport.device.logs import printable, read_log
 from qexport.errors import GateError, InputError, QexportError
 from qexport.files.paths import user_path
+from qexport.runners.invocation import EXAMPLE_PROMPT
+from qexport.runners.table import RUNNERS
 
 
 def inspect(
@@ -47,14 +49,14 @@ def _inspection_rows(found: device.Inspection) -> dict[str, str]:
     if found.cpu_operators:
         rows["On the CPU"] = ", ".join(found.cpu_operators)
     if layout := found.layout:
-        rows["Mode"] = f"{'generic' if layout.generic else layout.mode}, context {layout.context}" + (
+        rows["Mode"] = f"{layout.kind}, context {layout.context}" + (
             f", prefill {layout.prefill}" if layout.prefill else ""
         )
         rows["Cache"] = f"{layout.kv_bits}-bit" if layout.kv_bits else "of an unknown type"
     rows["Runner"] = (
         f"{layout.program} of ExecuTorch {layout.runners}"
         if layout
-        else "not a file for qnn_llama_runner or llama_main"
+        else f"not a file for {' or '.join(runner.program for runner in RUNNERS.values())}"
     )
     if found.android_obstacle:
         rows["Android"] = f"the stock module cannot load it: {found.android_obstacle}"

@@ -6,20 +6,20 @@ from pathlib import Path
 from qexport.device import verdicts
 from qexport.device.verdicts import Check
 from qexport.errors import InputError
-from qexport.runners.target import PROGRAMS
+from qexport.runners.runner import Runner
 
 BACKEND = "libqnn_executorch_backend.so"
 ELF_AARCH64 = 183
 
 
-def find_runner(runner: Path, name: str, libraries: Path) -> dict[str, Path]:
+def find_runner(runner: Path, wanted: Runner, libraries: Path) -> dict[str, Path]:
     """The runner, and ExecuTorch's backend library if it links to that, by their names on the device."""
+    name = wanted.program
     if not os.path.isfile(runner):  # noqa: PTH113  (Path.is_file raises for a name that is too long)
         raise InputError(f"The runner {runner} is not a file. Give the {name} of ExecuTorch's Android build.")
     _check_android(runner)
     content = runner.read_bytes()
-    # Only qnn_llama_runner has this flag.
-    if content.startswith(b"\x7fELF") and (b"decoder_model_version" in content) != (name == PROGRAMS["qnn"]):
+    if content.startswith(b"\x7fELF") and not wanted.is_program(content):
         raise InputError(f"The runner {runner} is not {name}, which this bundle was exported for. Give that one.")
     if BACKEND.encode() not in content:
         return {name: runner}

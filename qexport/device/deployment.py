@@ -8,13 +8,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from qexport.bundle.describe import EXAMPLE_PROMPT, runner_files, size
+from qexport.bundle.describe import runner_files, size
 from qexport.bundle.stored import StoredBundle
 from qexport.device import binaries, verdicts
 from qexport.device.adb import Device
-from qexport.device.invocation import ANSWER, ESCAPING_TOKENIZER, Invocation, invocation_for
 from qexport.device.logs import explain, printable
-from qexport.device.pte import QnnOptions
+from qexport.device.prompt import LEFT_OUT, invocation_for, without_prompt
 from qexport.device.verdicts import Check
 from qexport.errors import GateError, QexportError
 from qexport.events import Listener, Notice, ignore, stage
@@ -22,9 +21,11 @@ from qexport.files.paths import user_path
 from qexport.files.schema import Record
 from qexport.host.cache import digest, file_sha256, private_folder
 from qexport.host.isolation import new_log
+from qexport.host.redaction import without_folders
+from qexport.htp.pte import QnnOptions
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.socs import find_soc, known_soc
-from qexport.runners.target import PROGRAMS
+from qexport.runners.invocation import ESCAPING_TOKENIZER, EXAMPLE_PROMPT, Invocation
 
 DEVICE_TMP = "/data/local/tmp"
 STARTED = "started.txt"
@@ -50,6 +51,7 @@ class _Payload:
     bundle: StoredBundle
     files: dict[str, Path]  # by their names on the device
     call: Invocation
+    prompt: str
 
     @property
     def folder(self) -> str:
@@ -64,7 +66,7 @@ class _Payload:
     def run_script(self) -> str:
         steps = (
             f"cd {self.folder}",
-            f"rm -f {ANSWER}",
+            *([f"rm -f {self.call.answer_file}"] if self.call.answer_file else []),
             f"date +%s > {STARTED}",
             f"chmod 755 {self.call.program}",
             f"export LD_LIBRARY_PATH={self.folder} ADSP_LIBRARY_PATH={self.folder}",
@@ -124,8 +126,8 @@ def deploy_commands(
         ),
         ["shell", payload.run_script],
     ]
-    if not payload.call.prints_answer:
-        calls.append(["shell", f"cat {payload.folder}/{ANSWER}"])
+    if answer := payload.call.answer_file:
+        calls.append(["shell", f"cat {payload.folder}/{answer}"])
     return [shlex.join(["adb", *(["-s", serial] if serial else []), *call]) for call in calls]
 
 
@@ -134,14 +136,14 @@ def _prepare(
 ) -> _Payload:
     bundle = StoredBundle.open(user_path(path))
     manifest, folder = bundle.manifest, user_path(qnn_libs)
-    programs = binaries.find_runner(user_path(runner), PROGRAMS[manifest.settings.layout], folder)
+    programs = binaries.find_runner(user_path(runner), manifest.settings.runner, folder)
     libraries = binaries.find_libraries(folder, manifest.settings.htp)
     _require(binaries.judge_libraries(libraries, manifest.versions["qnn"]), listener)
     files = {name: bundle.path / name for name in runner_files(manifest)} | programs | libraries
     call = invocation_for(bundle, prompt, temperature)
     if call.tokenizer:
         files[ESCAPING_TOKENIZER] = _stored(call.tokenizer)
-    return _Payload(bundle, files, call)
+    return _Payload(bundle, files, call, prompt)
 
 
 def _stored(content: bytes) -> Path:
@@ -207,7 +209,8 @@ def _run(device: Device, payload: _Payload, pushed: list[str]) -> DeviceRun:
     report = re.search(r"(?s:.*)PyTorchObserver (\{.*\})", log)
     if status or report is None:
         raise _failure(device, payload, status, log)
-    text = payload.call.answer_in(log if payload.call.prints_answer else device.shell(f"cat {payload.folder}/{ANSWER}"))
+    answer = payload.call.answer_file
+    text = payload.call.answer_in(device.shell(f"cat {payload.folder}/{answer}") if answer else log)
     try:
         stats = json.loads(report[1])
         prompt, generated, first = stats["prompt_tokens"], stats["generated_tokens"], stats["prompt_eval_end_ms"]
@@ -234,10 +237,15 @@ def _rate(tokens: int, start_ms: int, end_ms: int) -> float | None:
     return 1000 * tokens / (end_ms - start_ms) if end_ms > start_ms else None
 
 
-def _failure(device: Device, payload: _Payload, status: int, log: str) -> QexportError:
+def _failure(device: Device, payload: _Payload, status: int, output: str) -> QexportError:
     # An Android build of ExecuTorch writes its errors to logcat. Those of earlier runs would mislead.
-    log += "\n" + device.attempt(f'logcat -d -T "$(cat {payload.folder}/{STARTED}).000" | grep ExecuTorch')[1]
-    explanation = explain(log)
+    logcat = device.attempt(f'logcat -d -T "$(cat {payload.folder}/{STARTED}).000" | grep ExecuTorch')[1]
+    explanation = explain(f"{output}\n{logcat}")
+    if not payload.call.answer_file:  # the echo is followed by the answer, which tells as much
+        before, echo, _ = output.partition(payload.call.echo)
+        output = before + (echo and LEFT_OUT)
+    # Logs get passed on. The prompt goes first, since a path in it would no longer match once it is cut.
+    log = without_folders(without_prompt(f"{output}\n{logcat}", payload.prompt))
     message = f"The runner gave no answer (exit code {status}).\n\n{explanation}"
     if not explanation.causes:
         ending = "\n".join(printable(line)[:200] for line in log.strip().splitlines()[-8:])

@@ -18,7 +18,7 @@ from qexport.host import sdk
 from qexport.host.cache import cache_root
 from qexport.host.isolation import new_log, run_in_worker
 from qexport.host.memory import free_memory, total_memory
-from qexport.runners.target import version_tuple
+from qexport.runners.releases import version_tuple
 from qexport.worker import calls
 
 EXPECTED_QNN = "2.51"  # what the ExecuTorch release in pyproject.toml is built against

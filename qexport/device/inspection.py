@@ -8,14 +8,15 @@ from pathlib import Path
 from qexport.bundle.manifest import PROGRAM, Manifest
 from qexport.bundle.stored import StoredBundle
 from qexport.device import verdicts
-from qexport.device.layout import Layout, read_generic_layout, read_layout
-from qexport.device.pte import QNN_HTP, Program, QnnOptions, read_program
 from qexport.device.verdicts import Check
 from qexport.files.paths import user_path
 from qexport.files.schema import Record
+from qexport.htp.pte import QNN_HTP, Program, QnnOptions, read_program
 from qexport.plan.estimates import bytes_per_token
 from qexport.quant_recipes.socs import Soc, find_soc
-from qexport.runners.target import latest, oldest_for_versions, predates, version_tuple
+from qexport.runners.layout import Layout
+from qexport.runners.releases import latest, oldest_for_versions, predates, version_tuple
+from qexport.runners.table import RUNNERS
 from qexport.tokenizer.tokenizer_json import oldest_release
 
 
@@ -76,7 +77,8 @@ def _describe(path: Path, program: Program, manifest: Manifest | None) -> Inspec
     methods = {name: method for name, method in program.methods.items() if method.inputs or method.delegates}
     delegates = [delegate for method in methods.values() for delegate in method.delegates]
     chip = next((delegate.options for delegate in delegates if delegate.options), None)
-    layout = read_layout(program.methods) or read_generic_layout(program) if chip else None
+    layouts = (runner.read_layout(program) for runner in RUNNERS.values())
+    layout = next(filter(None, layouts), None) if chip else None
     return Inspection(
         path=path,
         backends=sorted({delegate.backend for delegate in delegates}),

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from qexport.device.layout import Layout
-from qexport.device.pte import QnnOptions
 from qexport.errors import QexportError
 from qexport.files.schema import Record
 from qexport.host.sdk import OLDEST_QNN, library_version
+from qexport.htp.pte import QnnOptions
 from qexport.quant_recipes.socs import Soc
-from qexport.runners.target import LAST_RELEASE_ON_OLD_QNN, OLD_QNN, version_tuple
+from qexport.runners.layout import Layout
+from qexport.runners.releases import LAST_RELEASE_ON_OLD_QNN, OLD_QNN, version_tuple
 
 Status = Literal["ok", "warning", "failed"]
 
@@ -84,7 +84,7 @@ def judge_runner(layout: Layout | None, runtime: str) -> Check:
     release = version_tuple(runtime)
     if version_tuple(layout.oldest_runner) <= release <= version_tuple(layout.newest_runner or runtime):
         return passed("Runner", f"ExecuTorch {runtime} reads this layout.")
-    if layout.generic:
+    if not layout.mask_rank:
         return failed("Runner", f"This layout is for {layout.runners}.", "Use a runner of that release.")
     writable = release >= (1, 1)
     return failed(

@@ -42,7 +42,7 @@ def check_contract(path: Path, interface: Interface, shards: int) -> None:
     _require(interface.model.mask.zero_point == 65535, "a mask value of 65535 must decode to zero")
     for method, signature in interface.signatures.items():
         _require(method.name in plans, f"the method {method.name} is missing")
-        _check_method(program, plans[method.name], signature, shards, interface.layout == "generic")
+        _check_method(program, plans[method.name], signature, shards, interface.plans_io)
 
 
 def _returned(plan: Any) -> list[Any]:

@@ -8,8 +8,8 @@ from executorch.runtime import Runtime
 from torch import Tensor
 
 from qexport.host.cores import on_one_core
+from qexport.htp.call_shapes import Method
 from qexport.htp.interface import Interface
-from qexport.runners.target import Method
 
 
 class Emulator:

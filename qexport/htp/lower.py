@@ -13,10 +13,9 @@ from qexport.errors import QexportError
 from qexport.files.schema import Record
 from qexport.host.isolation import release_memory
 from qexport.htp.builder import Graph, Weights
+from qexport.htp.compile_options import CompileOptions
 from qexport.htp.contract import opened_context
 from qexport.htp.cycles import watching_compiler
-from qexport.htp.emit import Emitter
-from qexport.htp.generic import GenericEmitter
 from qexport.htp.interface import Interface
 from qexport.htp.program import Context, Edges, write_program
 from qexport.htp.qnn_hooks import Function, hook
@@ -26,7 +25,6 @@ from qexport.htp.template import Templates
 from qexport.htp.tiles import tile_channels, tiles_of
 from qexport.quant_recipes.socs import find_soc
 from qexport.quantized.model import QuantizedModel
-from qexport.runners.target import Target
 
 
 class Shard(Record):
@@ -37,17 +35,17 @@ class Shard(Record):
     compilation: Compilation
 
 
-def compile_shard(interface: Interface, templates: Templates, target: Target, index: int, file: Path) -> Shard:
-    model, specs, start = interface.model, compile_specs(target), sum(target.shards[:index])
-    emitter, weights = GenericEmitter if interface.layout == "generic" else Emitter, Weights()
-    layers = model.wiring.layers[start : start + target.shards[index]]
+def compile_shard(interface: Interface, templates: Templates, options: CompileOptions, index: int, file: Path) -> Shard:
+    model, specs, start = interface.model, compile_specs(options), sum(options.shards[:index])
+    emitter, weights = interface.emitter, Weights()
+    layers = model.wiring.layers[start : start + options.shards[index]]
     graphs = {
         method.name: emitter(signature, templates, weights).emit(layers)
         for method, signature in interface.signatures.items()
     }
     ops, began = sum(len(graph.ops) for graph in graphs.values()), time.monotonic()
-    with watching_compiler() as simulated, _tiles(model, target), _freeing(weights, len(graphs)):
-        context = compile_context(graphs, specs, target.soc)
+    with watching_compiler() as simulated, _tiles(model, options), _freeing(weights, len(graphs)):
+        context = compile_context(graphs, specs, options.soc)
     seconds = round(time.monotonic() - began, 1)
     file.write_bytes(context)
     return Shard(
@@ -55,14 +53,14 @@ def compile_shard(interface: Interface, templates: Templates, target: Target, in
             name: Edges([port.name for port in graph.inputs], [port.name for port in graph.outputs])
             for name, graph in graphs.items()
         },
-        spill_fill_bytes=_spill_fill_bytes(context, specs) if len(target.shards) > 1 else 0,
+        spill_fill_bytes=_spill_fill_bytes(context, specs) if len(options.shards) > 1 else 0,
         compilation=Compilation(qnn_ops=ops, compiler_seconds=seconds, simulated=simulated),
     )
 
 
-def link(shards: dict[Path, Shard], interface: Interface, target: Target, path: Path) -> Compilation:
+def link(shards: dict[Path, Shard], interface: Interface, options: CompileOptions, path: Path) -> Compilation:
     """Write the file around the compiled contexts."""
-    specs = compile_specs(target, max(shard.spill_fill_bytes for shard in shards.values()))
+    specs = compile_specs(options, max(shard.spill_fill_bytes for shard in shards.values()))
     write_program([Context(file, shard.graphs) for file, shard in shards.items()], interface, specs, path)
     parts = [shard.compilation for shard in shards.values()]
     return Compilation(
@@ -89,11 +87,11 @@ def _freeing(weights: Weights, graphs: int) -> AbstractContextManager[None]:
     return hook("graphFinalize", finalize_graph)
 
 
-def _tiles(model: QuantizedModel, target: Target) -> AbstractContextManager[None]:
-    if not target.weight_sharing:
+def _tiles(model: QuantizedModel, options: CompileOptions) -> AbstractContextManager[None]:
+    if not options.weight_sharing:
         return nullcontext()
     shapes = {(matrix.rows, matrix.columns) for matrix in model.matrices}
-    return tiles_of(tile_channels(shapes, find_soc(target.soc).vtcm_mb))
+    return tiles_of(tile_channels(shapes, find_soc(options.soc).vtcm_mb))
 
 
 def compile_context(graphs: dict[str, Graph], specs: list[Any], soc: str) -> bytes:

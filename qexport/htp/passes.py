@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from qexport.htp import rewrites
+from qexport.htp.call_shapes import Method
 from qexport.htp.capture import capture
 from qexport.htp.groups import with_query_groups
 from qexport.htp.heads import with_heads_apart
 from qexport.htp.template import Template, Templates
 from qexport.quantized.model import TABLE, QuantizedModel
-from qexport.runners.target import Method
 
 Pass = Callable[[Template], Template]
 PASSES = (with_heads_apart, with_query_groups, rewrites.with_flat_norms)

@@ -71,9 +71,7 @@ def write_program(contexts: list[Context], interface: Interface, specs: list[Any
         delegates = [_delegate(signature, graph, b"%d" % index, specs) for index, graph in enumerate(graphs)]
         method = _Method(signature, graphs, delegates)
         programs[name] = torch.export.export(method, tuple(port.zeros() for port in signature.inputs))
-    # qnn_llama_runner brings its own buffers, and aborts if the program has planned them. The generic one brings none.
-    planned = interface.layout == "generic"
-    planning = MemoryPlanningPass(alloc_graph_input=planned, alloc_graph_output=planned)
+    planning = MemoryPlanningPass(alloc_graph_input=interface.plans_io, alloc_graph_output=interface.plans_io)
     edge = to_edge(programs, constant_methods=interface.constants, compile_config=UNCHECKED)
     program = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning)).executorch_program
     for item in program.backend_delegate_data:

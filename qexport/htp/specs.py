@@ -7,21 +7,21 @@ from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatb
 from executorch.backends.qualcomm.utils import utils as qnn
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
+from qexport.htp.compile_options import CompileOptions
 from qexport.quant_recipes.socs import Soc, find_soc
-from qexport.runners.target import Target
 
 
-def compile_specs(target: Target, spill_fill_bytes: int = 0) -> list[Any]:
-    options = qnn.generate_htp_compiler_spec(
+def compile_specs(options: CompileOptions, spill_fill_bytes: int = 0) -> list[Any]:
+    backend = qnn.generate_htp_compiler_spec(
         use_fp16=False,
-        use_weight_sharing=target.weight_sharing,
-        use_multi_contexts=len(target.shards) > 1,
+        use_weight_sharing=options.weight_sharing,
+        use_multi_contexts=len(options.shards) > 1,
     )
-    options.htp_options.max_sf_buf_size = spill_fill_bytes  # shards share one scratch buffer of this size
-    known = target.soc in QcomChipset.__members__
-    chip = QcomChipset[target.soc] if known else QcomChipset.SM8550
-    (spec,) = qnn.generate_qnn_executorch_compiler_spec(chip, options, shared_buffer=target.shared_buffer)
-    return [spec if known else _for_chip(spec, find_soc(target.soc))]
+    backend.htp_options.max_sf_buf_size = spill_fill_bytes  # shards share one scratch buffer of this size
+    known = options.soc in QcomChipset.__members__
+    chip = QcomChipset[options.soc] if known else QcomChipset.SM8550
+    (spec,) = qnn.generate_qnn_executorch_compiler_spec(chip, backend, shared_buffer=options.shared_buffer)
+    return [spec if known else _for_chip(spec, find_soc(options.soc))]
 
 
 def _for_chip(spec: Any, soc: Soc) -> Any:

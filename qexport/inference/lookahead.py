@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
+from qexport.htp.call_shapes import Lookahead
 from qexport.inference.session import RunnerSession
 from qexport.models.wiring import LOGITS
-from qexport.runners.target import Lookahead
 
 Choose = Callable[[Tensor], int]
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from qexport.errors import InputError
-from qexport.htp.interface import Interface
+from qexport.htp.call_shapes import Lookahead, Method
 from qexport.models.attention import additive_mask, ancestors
 from qexport.models.kv_buffer import HOST_CALL, KVBuffer, host_shape, padded
 from qexport.models.wiring import LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
 from qexport.quantized.model import QuantizedModel
 from qexport.quantized.simulation import Simulation
-from qexport.runners.target import DECODE, PREFILL, Lookahead, Method
+from qexport.runners.records import DECODE, PREFILL
 
 # One call of a method, from its input wires to the logits and whatever it shows of the states' new rows.
 Call = Callable[[Method, Mapping[str, Tensor]], dict[str, Tensor]]
@@ -53,11 +53,12 @@ class FloatSession:
 class RunnerSession:
     """Drives static graphs as the device's runner does: prompts in prefill calls, then a token a call."""
 
-    def __init__(self, call: Call, interface: Interface) -> None:
-        self.call, self.model = call, interface.model
-        self.decode, self.prefill = interface.methods[0], interface.methods[-1]
+    def __init__(
+        self, call: Call, model: QuantizedModel, methods: list[Method], lookahead: Lookahead | None = None
+    ) -> None:
+        self.call, self.model, self.lookahead = call, model, lookahead
+        self.decode, self.prefill = methods[0], methods[-1]
         self.stride, self.columns = self.prefill.tokens, self.decode.context
-        self.lookahead = interface.lookahead
         # A call needs columns of its own after the cache's, however few of its tokens count.
         self.context = min(self.columns - self.decode.tokens + 1, self.model.wiring.context)
         self.reset()
@@ -103,7 +104,7 @@ class RunnerSession:
         """Append those tokens of a call to the cache."""
         chosen = torch.tensor(rows, dtype=torch.int64)
         for cache in self.caches:
-            if cache.state.new in results:  # a file for the generic runner keeps them to itself
+            if cache.state.new in results:  # a file may keep them to itself
                 cache.append(results[cache.state.new].index_select(cache.state.axis, chosen), len(rows))
         self.cached += len(rows)
 
@@ -112,7 +113,7 @@ def simulated_session(model: QuantizedModel, lookahead: Lookahead | None = None)
     """In the call length that suits the host."""
     tokens, columns = host_shape(model.wiring.context)
     methods = [Method(DECODE, lookahead.tokens if lookahead else 1, columns), Method(PREFILL, tokens, columns)]
-    return RunnerSession(Simulation(model).resident(), Interface(model, methods, lookahead=lookahead))
+    return RunnerSession(Simulation(model).resident(), model, methods, lookahead)
 
 
 def greedy(session: Session, prompt: list[int], limit: int, stops: set[int]) -> Iterator[int]:

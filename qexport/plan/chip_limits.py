@@ -8,7 +8,8 @@ from qexport.errors import InputError
 from qexport.plan.estimates import Sizes
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import Soc
-from qexport.runners.target import LAST_RELEASE_ON_OLD_QNN, OLD_QNN, Target, version_tuple
+from qexport.runners.releases import LAST_RELEASE_ON_OLD_QNN, OLD_QNN, version_tuple
+from qexport.runners.target import Target
 
 CONTEXT_BYTES = 4_000_000_000  # what one QNN context may take of the DSP's memory
 # The estimates leave out the compiler's scratch memory, so a limit may be reached from this share of it on.

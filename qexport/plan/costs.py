@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
 from qexport.files.schema import Settings
+from qexport.htp.call_shapes import Method
 from qexport.plan.estimates import matrix_bytes
 from qexport.quant_recipes.recipe import HEAD, Recipe
-from qexport.runners.target import Method
 
 # Transfers and arithmetic overlap, so a layer takes a little more than the longer of the two.
 OVERLAP = 3

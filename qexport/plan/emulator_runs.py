@@ -4,13 +4,15 @@ from collections.abc import Hashable, Sequence, Set
 from typing import Literal, NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
+from qexport.htp.call_shapes import Method
 from qexport.quant_recipes.recipe import Recipe
-from qexport.runners.target import PREFILL, Method, Target
+from qexport.runners.records import PREFILL
+from qexport.runners.target import Target
 
 # The emulator multiplies some three million weights a second in a prefill call, and twelve million in a decode
 # step. A model above this size gets one decode step in full, and a prefill call on an excerpt.
 LARGE_MODEL = 500_000_000
-GENERIC_STEPS = 3
+OWN_CACHE_STEPS = 3  # of a file that keeps its cache
 EARLY_POSITION = 3
 
 RunFile = Literal["model.pte", "twin", "excerpt"]
@@ -67,10 +69,10 @@ def covering_layers(traits: Sequence[Set[Hashable]]) -> list[int]:
 def checks_of(target: Target, weights: int, excerpt_layers: int) -> list[Check]:
     methods = target.file_methods
     last_step = [Probe(target.context - methods[0].tokens)]
-    if target.layout == "generic":
+    if target.runner.keeps_cache:
         # The file's own cache can only be filled a token at a time, so the late positions run on a twin.
         return [
-            Check("model.pte", target, methods, [Probe(position) for position in range(GENERIC_STEPS)]),
+            Check("model.pte", target, methods, [Probe(position) for position in range(OWN_CACHE_STEPS)]),
             Check("twin", target, methods, [Probe(target.context - 2), *last_step]),
         ]
     file: RunFile = "twin" if target.weight_sharing else "model.pte"

@@ -9,7 +9,9 @@ from qexport.errors import InputError
 from qexport.files.schema import AnyCase, Settings, problems
 from qexport.files.sizes import in_bytes
 from qexport.quant_recipes.recipe import is_auto
-from qexport.runners.target import RunnerLayout
+from qexport.runners import records
+from qexport.runners.runner import Runner
+from qexport.runners.table import RUNNERS
 
 MIN_CONTEXT, MAX_CONTEXT = 16, 32_768
 MAX_TEXT_TOKENS = 262_144
@@ -20,7 +22,7 @@ AUTO_MAX_KL = 0.05
 Text = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), Field(min_length=1)
 ]
-Mode = Annotated[Literal["hybrid", "kv", "lookahead"], AnyCase]
+Mode = Annotated[records.Mode, AnyCase]
 Device = Annotated[Literal["cpu", "cuda", "auto"], AnyCase]
 Size = Annotated[int, Field(gt=0), BeforeValidator(in_bytes)]
 Command = Annotated[Literal["export", "quantize", "compile"], AnyCase]
@@ -39,7 +41,7 @@ class ExportOptions(Settings):
     model: Text
     soc: Text
     mode: Mode = "hybrid"
-    layout: Annotated[RunnerLayout, AnyCase] = "qnn"
+    layout: Annotated[records.RunnerLayout, AnyCase] = "qnn"
     recipe: Text | None = None
     context: int = Field(1024, ge=MIN_CONTEXT, le=MAX_CONTEXT)
     prefill: int | None = Field(None, ge=2)  # None: 128, or less where the context or a window is short
@@ -67,13 +69,16 @@ class ExportOptions(Settings):
         return {"max_kl": AUTO_MAX_KL} | values if aimless else values
 
     @property
+    def runner(self) -> Runner:
+        return RUNNERS[self.layout]
+
+    @property
     def file_mode(self) -> Mode:
-        """The generic runner has one method, which takes one token."""
-        return "kv" if self.layout == "generic" else self.mode
+        return self.runner.file_mode(self.mode)
 
     @property
     def kind(self) -> str:
-        return "generic" if self.layout == "generic" else self.mode
+        return self.runner.kind(self.mode)
 
     @classmethod
     def checked(cls, **options: Any) -> Self:

@@ -21,7 +21,6 @@ from qexport.plan.methods import (
     check_context,
     check_layout,
     choose_prefill,
-    method_notes,
     with_fitting_layout,
 )
 from qexport.plan.option_errors import Checks
@@ -32,7 +31,9 @@ from qexport.plan.speed import modelled_speed
 from qexport.plan.texts import Texts, plan_texts
 from qexport.quant_recipes.recipe import AUTO, HEAD, Recipe, built_in_recipes, find_recipe, is_auto
 from qexport.quant_recipes.socs import Soc, find_soc
-from qexport.runners.target import PROGRAMS, Target, mask_rank_of
+from qexport.runners.releases import mask_rank_of
+from qexport.runners.table import RUNNERS
+from qexport.runners.target import Target
 
 # GPTQ needs many tokens to round to 4 bits; ranges and wider weights gain nothing from them.
 CALIBRATION_TOKENS, CALIBRATION_TOKENS_4_BIT = 4096, 16_384
@@ -143,7 +144,7 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
         out=output_for(options, model.source.location, *ending),
         estimates=estimates,
         speed=modelled_speed(architecture, recipe, target),
-        notes=[*model.notes, *(method_notes(target) if compiles else ()), *blocks, *hints],
+        notes=[*model.notes, *(target.runner.notes(target) if compiles else ()), *blocks, *hints],
         model_notes=[*model.notes, *blocks],
         warnings=warnings,
     )
@@ -217,11 +218,11 @@ def _single_methods(
         f"a prompt is read a token at a time, at a predicted {slower.prefill_tokens_per_second:,.0f} tokens/s "
         f"in place of {speed.prefill_tokens_per_second:,.0f}"
     )
-    generic = kv.model_copy(update={"layout": "generic"})
-    with contextlib.suppress(InputError):
-        check_layout(generic, model)
-        flags = "--layout generic --mode kv" if options.mode == "lookahead" else "--layout generic"
-        yield flags, f"{price}, and the file is for {PROGRAMS['generic']}", generic
+    for runner in (runner for runner in RUNNERS.values() if not runner.has_prefill):
+        with contextlib.suppress(InputError):
+            check_layout(other := kv.model_copy(update={"layout": runner.layout}), model)
+            flags = f"--layout {runner.layout}" + (" --mode kv" if options.mode == "lookahead" else "")
+            yield flags, f"{price}, and the file is for {runner.program}", other
     yield "--mode kv", f"{price}, and Android's stock module cannot load the file", kv
 
 

@@ -1,1 +1,4 @@
-"""What each of ExecuTorch's stock LLM runners expects of a bundle."""
+"""ExecuTorch's stock LLM runners. Nothing outside this folder asks which of them a file is for.
+
+To add one, subclass `runner.Runner`, and name it in `records.RunnerLayout` and `table.RUNNERS`.
+"""

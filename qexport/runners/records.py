@@ -1,6 +1,32 @@
-"""The manifest's record of how the device's runner is to be started."""
+"""The manifest's records of a file's settings, and of how the device's runner is to be started."""
+
+from collections.abc import Collection
+from pathlib import PurePosixPath
+from typing import Literal
 
 from qexport.files.schema import Record
+from qexport.htp.call_shapes import Lookahead
+
+RunnerLayout = Literal["qnn", "generic"]  # for qnn_llama_runner, or for the runner that all backends share
+Mode = Literal["hybrid", "kv", "lookahead"]
+PROGRAM = "model.pte"
+DECODE, PREFILL = "kv_forward", "prefill_forward"
+EVAL_MODES = {"kv": 0, "hybrid": 1, "lookahead": 2}
+# What the runtime's tokenizer library opens when it is given a folder.
+READ_FROM_FOLDER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+
+
+class FileSettings(Record):
+    soc: str
+    mode: Mode
+    context: int
+    prefill: int | None  # None in kv mode
+    weight_sharing: bool
+    emulator: bool
+    shards: tuple[int, ...]  # the number of layers in each context
+    mask_rank: int
+    layout: RunnerLayout = "qnn"
+    lookahead: Lookahead | None = None
 
 
 class AndroidSetup(Record):
@@ -31,6 +57,17 @@ class RunnerSetup(Record):
     runner_stops: list[int] | None = None  # where the runner stops, as the runtime's tokenizer library reports it
     has_chat: bool = True  # False also where a template is there, but takes no plain text
     android: AndroidSetup | None = None  # None if the stock module cannot run the bundle
+
+    def runner_files(self, names: Collection[str]) -> list[str]:
+        """Those of a bundle's files that the command-line runner reads besides the model."""
+        inside = (str(PurePosixPath(self.tokenizer_path, name)) for name in READ_FROM_FOLDER)
+        read = {self.tokenizer_path, *inside, self.example_prompt}
+        return [name for name in names if name in read]
+
+    def device_files(self, names: Collection[str]) -> list[str]:
+        """Those that it or an app reads. The others are for transformers."""
+        read = {*self.runner_files(names), self.android and self.android.tokenizer}
+        return [name for name in names if name in read]
 
 
 def runner_temperature(temperature: float, logits_scale: float) -> float:

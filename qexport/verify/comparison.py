@@ -1,16 +1,16 @@
 """Compares calls of compiled graphs with the simulation, row by row."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 from qexport.bundle.verification import EmulatorRun
 from qexport.errors import GateError
 from qexport.host.isolation import release_memory
+from qexport.htp.call_shapes import Method
 from qexport.htp.interface import Interface
 from qexport.inference.session import Call, RunnerSession
 from qexport.plan.emulator_runs import Probe, RunFile, probes_of
 from qexport.quantized.simulation import Simulation, Wires
-from qexport.runners.target import PREFILL, Method
+from qexport.runners.records import PREFILL
 from qexport.verify.distances import ELEMENT, KL, NOISE_FACTOR, NORM, Distance, Measure, distances
 
 # A few decode steps say little about what rounding does, so the simulation also runs a call of so many tokens.
@@ -33,9 +33,9 @@ def compare(
     simulation, chosen = Simulation(model), only or probes
     calls = _calls(interface, tokens, probes)
     # One flipped code of an 8-bit cache can move a row as far as a fault does. So each layer's new keys and values
-    # are compared, and then both sides go on with the same ones. A generic file does not show them all.
-    new = [state.new for state in model.wiring.states if state.new in model.wiring.producers]
-    shared = new if model.kv_bits == 8 and interface.layout != "generic" else []
+    # are compared, and then both sides go on with the same ones. A file that keeps its cache returns none.
+    returned = {port.name for port in interface.signatures[interface.methods[0]].outputs}
+    shared = [state.new for state in model.wiring.states if model.kv_bits == 8 and state.new in returned]
 
     def following(by: Simulation, others: dict[Probe, Wires]) -> dict[Probe, Wires]:
         inputs = [calls[probe][1] | {wire: other[wire] for wire in shared} for probe, other in others.items()]
@@ -84,7 +84,7 @@ def _calls(interface: Interface, tokens: list[int], probes: list[Probe]) -> dict
     (earlier,) = simulation.read([tokens[:before]], keep=[state.new for state in whole.wiring.states])
     calls = {}
     for probe in probes:
-        session = RunnerSession(simulation, replace(interface, model=whole, methods=methods))
+        session = RunnerSession(simulation, whole, methods, interface.lookahead)
         session.keep(earlier, range(probe.position))
         method = session.prefill if probe.prefill else session.decode
         parents = session.lookahead.parents if session.lookahead and not probe.prefill else None

@@ -18,6 +18,7 @@ from qexport.host.isolation import release_memory
 from qexport.host.stages import Pending, Stages
 from qexport.host.tasks import Task
 from qexport.host.versions import compiler_identity
+from qexport.htp.call_shapes import Method
 from qexport.htp.contract import check_contract
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
@@ -30,7 +31,7 @@ from qexport.plan import memory_needs
 from qexport.plan.emulator_runs import Check, checks_of
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quantized.model import QuantizedModel
-from qexport.runners.target import Method, Target
+from qexport.runners.target import Target
 from qexport.verify.emulator_check import excerpt_layers, interface_of, run_check, verification_of
 from qexport.verify.shared_weights import check_same_weights
 
@@ -106,19 +107,19 @@ class Compiler:
         sdk.activate()
         interface, twin = self._interface(), self.target.twin()
         if not self.target.weight_sharing:
-            return RunnerSession(Emulator(program.file, interface), interface)
+            return session_on(program.file, interface)
         entry = Entry("twin", program.key)
         shards = self._shards("Compile the twin", entry, program, interface, twin)
         work = partial(self._link_twin, entry, shards, interface, twin)
         try:
             self.stages.finish([Task(stage="Compile the twin", work=work, after=shards)])
             check_same_weights(program.file, entry.folder / PROGRAM)
-            return RunnerSession(Emulator(entry.folder / PROGRAM, interface), interface)
+            return session_on(entry.folder / PROGRAM, interface)
         finally:
             entry.remove()  # the file is mapped, and outlives its name
 
     def _interface(self) -> Interface:
-        return Interface.of(self.model, self.target, self.stop_tokens)
+        return self.target.runner.interface(self.target, self.model, self.stop_tokens)
 
     def _trace(self, method: Method, advance: Advance) -> Templates:
         sdk.activate()
@@ -130,7 +131,9 @@ class Compiler:
         def work(entry: Entry, index: int, advance: Advance) -> Shard:
             sdk.activate()
             with entry.writing(CONTEXT) as path:
-                return compile_shard(interface, program.templates(interface.methods), target, index, path)
+                return compile_shard(
+                    interface, program.templates(interface.methods), target.compile_options, index, path
+                )
 
         after, shards = [task for method, task in program.tracing.items() if method in interface.methods], []
         for index, size in enumerate(
@@ -146,7 +149,7 @@ class Compiler:
     def _link(self, entry: Entry, shards: list[Pending[Shard]], advance: Advance) -> Compilation:
         sdk.activate()
         with entry.writing(PROGRAM) as path:
-            compilation = link(_contexts(shards), self._interface(), self.target, path)
+            compilation = link(_contexts(shards), self._interface(), self.target.compile_options, path)
             self._check_contract(path)
         return compilation
 
@@ -155,7 +158,7 @@ class Compiler:
         check_contract(file, self._interface(), len(self.target.shards))
 
     def _link_twin(self, entry: Entry, shards: list[Pending[Shard]], interface: Interface, twin: Target) -> None:
-        link(_contexts(shards), interface, twin, entry.create() / PROGRAM)
+        link(_contexts(shards), interface, twin.compile_options, entry.create() / PROGRAM)
         release_memory()
 
     def _check(self, check: Check, program: Program, tokens: list[int]) -> Pending[EmulatorRun]:
@@ -185,8 +188,14 @@ class Compiler:
         methods = check.target.file_methods[-1:]
         interface = interface_of(check._replace(methods=methods), self.model)
         with tempfile.NamedTemporaryFile(dir=folder) as file:
-            compile_shard(interface, program.templates(methods), check.target.twin(), shard, Path(file.name))
+            compile_shard(
+                interface, program.templates(methods), check.target.twin().compile_options, shard, Path(file.name)
+            )
             return file.read()
+
+
+def session_on(file: Path, interface: Interface) -> RunnerSession:
+    return RunnerSession(Emulator(file, interface), interface.model, interface.methods, interface.lookahead)
 
 
 def _contexts(shards: list[Pending[Shard]]) -> dict[Path, Shard]:

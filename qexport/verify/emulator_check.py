@@ -34,9 +34,9 @@ def excerpt_layers(model: QuantizedModel) -> list[str]:
 def interface_of(check: Check, model: QuantizedModel) -> Interface:
     """That of the file on which the check runs."""
     if check.file == PROGRAM:
-        return Interface.of(model, check.target)
+        return check.target.runner.interface(check.target, model)
     own = model.excerpt(excerpt_layers(model)) if check.file == "excerpt" else model
-    return replace(Interface.of(own, check.target), methods=check.methods, open_state=True)
+    return replace(check.target.runner.interface(check.target, own), methods=check.methods, open_state=True)
 
 
 def run_check(check: Check, file: Path, model: QuantizedModel, tokens: list[int]) -> EmulatorRun:
@@ -64,7 +64,7 @@ def _describe(run: EmulatorRun, target: Target) -> str:
     if target.lookahead:
         steps += f" of {target.lookahead.tokens} tokens in a tree"
     calls = f"1 prefill call and {steps}" if run.prefill_calls else steps
-    difference = "its cache open to the check" if target.layout == "generic" else "no weights shared"
+    difference = "its cache open to the check" if target.runner.keeps_cache else "no weights shared"
     subject = {
         PROGRAM: "model.pte itself",
         "twin": f"the twin of model.pte (the same ops and weights, with {difference})",

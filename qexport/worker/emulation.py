@@ -13,7 +13,7 @@ from qexport.htp.template import Templates
 from qexport.inference.session import RunnerSession
 from qexport.plan.memory_needs import WORKER_BYTES
 from qexport.quantized.model import QuantizedModel
-from qexport.runners.target import version_tuple
+from qexport.runners.releases import version_tuple
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.verify.compilation import Compiler, Program
 from qexport.verify.emulator_check import probe_tokens

@@ -10,8 +10,6 @@ from qexport.errors import InputError
 from qexport.events import Listener, Notice
 from qexport.inference.generator import Generator
 from qexport.inference.requests import Decoding, Generation
-from qexport.runners.records import RunnerSetup
-from qexport.runners.runner_prompt import runner_prompts
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.worker.evaluation import open_session, open_tokenizer
 
@@ -85,15 +83,9 @@ def _fitted(tokenizer: Tokenizer, conversation: Conversation, longest: int) -> t
 
 def _generator(bundle: StoredModel, backend: Backend, tokenizer: Tokenizer, decoding: Decoding) -> Generator:
     manifest = bundle.manifest
-    stops = runner_stops(manifest.runner, tokenizer) if isinstance(manifest, Manifest) else manifest.stop_tokens
+    stops = (
+        manifest.settings.runner.stops(manifest.runner, tokenizer)
+        if isinstance(manifest, Manifest)
+        else manifest.stop_tokens
+    )
     return Generator(open_session(bundle, backend), tokenizer, stops, decoding)
-
-
-def runner_stops(runner: RunnerSetup, tokenizer: Tokenizer) -> set[int]:
-    if runner.runner_stops is not None:
-        return set(runner.runner_stops)
-    if not runner.decoder_model_version:  # the generic runner reads them from the model's file
-        return set(runner.stop_tokens)
-    # In older bundles, qnn_llama_runner stops at the tokenizer's own EOS and at its stop string's first id.
-    stop = runner_prompts()[runner.decoder_model_version].stop
-    return {tokenizer.inner.eos_token_id, *tokenizer.encode(stop or "")[:1]} - {None}

@@ -10,8 +10,8 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from pytorch_tokenizers import CppHFTokenizer
 from transformers import AutoTokenizer
 
-from qexport.bundle.describe import readme_of, runner_arguments
-from qexport.device.invocation import invocation_for
+from qexport.bundle.describe import readme_of
+from qexport.device.prompt import invocation_for
 
 from support.inprocess import run
 
@@ -47,7 +47,11 @@ def test_pushes_runs_and_prints_the_answer(deploy, phone, bundle):
     assert not {"quantized.safetensors", "libQnnHtpV75Skel.so", "libQnnHtpV75Stub.so"} & set(phone.files)
     assert "--shared_buffer" in phone.files["arguments"].read_text().splitlines()
     own = ["--tokenized_prompt", "prompt.bin", "--output_path", "outputs.txt"]
-    assert phone.files["arguments"].read_text().splitlines() == [*runner_arguments(bundle.manifest), *own]
+    settings = bundle.manifest.settings
+    assert phone.files["arguments"].read_text().splitlines() == [
+        *settings.runner.arguments(settings, bundle.manifest.runner),
+        *own,
+    ]
 
 
 def test_pushes_only_what_differs(deploy, phone):

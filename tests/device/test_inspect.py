@@ -12,13 +12,17 @@ from hypothesis import strategies as st
 from qexport import InputError
 from qexport.bundle.manifest import MANIFEST
 from qexport.device import inspect
-from qexport.device.layout import read_layout
-from qexport.device.pte import MethodTypes, TensorType
+from qexport.htp.pte import MethodTypes, TensorType
+from qexport.runners.table import RUNNERS
 
 from support.checkpoints import edit_json
 from support.inprocess import run
 
 pytestmark = pytest.mark.xdist_group("bundle")
+
+
+def read_layout(methods):
+    return RUNNERS["qnn"].read_layout(SimpleNamespace(methods=methods))
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,6 @@ from qexport.errors import GateError, QexportError
 from qexport.htp import passes
 from qexport.htp.capture import MARKER_STEP, capture, marked_name
 from qexport.htp.groups import with_query_groups
-from qexport.htp.interface import Interface
 from qexport.inference.session import RunnerSession, simulated_session
 from qexport.quant_recipes.socs import all_socs
 from qexport.quantized.prepared import trace
@@ -76,7 +75,7 @@ def test_the_fast_path_equals_the_whole_graph_path(tmp_path, monkeypatch):
     model = tiny("16a4w_block")
     ranges = [model.encoding(name, "mlp.down_proj.out").span for name in ("layers.0", "layers.1")]
     assert ranges[1] > 2 * ranges[0]
-    oracle = RunnerSession(lower_whole(model, make_target(model), PREFILL), Interface.of(model, make_target(model)))
+    oracle = RunnerSession(lower_whole(model, make_target(model), PREFILL), model, make_target(model).file_methods)
     fast = emulate(model, tmp_path)
     assert error(drive(fast, steps=0), drive(oracle, steps=0)) < 1e-4
     for ours, theirs in zip(fast.caches, oracle.caches, strict=True):

@@ -10,12 +10,11 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from qexport.htp.emulator import Emulator
-from qexport.htp.interface import Interface
 from qexport.quant_recipes.socs import find_soc
 from qexport.verify.comparison import compare
 
 from support.checkpoints import make_model
-from support.pipeline import compile_file, make_target, quantize, random_tokens
+from support.pipeline import compile_file, interface_for, make_target, quantize, random_tokens
 
 BLOCKS_OF_80 = {"hidden_size": 110, "head_dim": 80, "intermediate_size": 75, "vocab_size": 333}
 WEIGHTS = [{"bits": 8}, {"bits": 4}, *({"bits": 4, "block": block} for block in (16, 32, 64))]
@@ -38,7 +37,7 @@ def shapes(draw):
 def run_as_simulated(family, shape, soc, prefill, folder, **recipe):
     model = quantize(make_model(family, num_hidden_layers=1, **shape), "16a4w_block", **recipe)
     target = make_target(model, soc=soc, prefill=prefill)
-    emulator = Emulator(compile_file(model, target, folder), Interface.of(model, target))
+    emulator = Emulator(compile_file(model, target, folder), interface_for(model, target))
     return compare(emulator, emulator.interface, random_tokens(64), "model.pte")
 
 

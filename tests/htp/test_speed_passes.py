@@ -5,8 +5,8 @@ import uuid
 import pytest
 
 from qexport.htp import lower, passes
+from qexport.htp.call_shapes import Method
 from qexport.htp.tiles import tile_channels
-from qexport.runners.target import Method
 
 from support.checkpoints import make_model
 from support.pipeline import compiler_for, drive, emulate, error, make_target, quantize, tiny

@@ -6,18 +6,17 @@ import pytest
 import torch
 
 from qexport.errors import GateError
+from qexport.htp.call_shapes import Lookahead
 from qexport.htp.emulator import Emulator
-from qexport.htp.interface import Interface
 from qexport.inference.lookahead import continue_with_lookahead
 from qexport.inference.session import greedy, simulated_session
 from qexport.models.attention import additive_mask
 from qexport.models.wiring import MASK
 from qexport.plan.methods import LOOKAHEAD
 from qexport.quantized.simulation import Simulation
-from qexport.runners.target import Lookahead
 from qexport.verify.comparison import compare
 
-from support.pipeline import CONTEXT, check_file, compile_file, make_target, random_tokens, tiny
+from support.pipeline import CONTEXT, check_file, compile_file, interface_for, make_target, random_tokens, tiny
 
 pytestmark = pytest.mark.xdist_group("lowering")
 
@@ -44,7 +43,7 @@ def test_verification_covers_the_tree(tmp_path):
     target = make_target(tiny(), mode="lookahead", lookahead=LOOKAHEAD)
     path = compile_file(tiny(), target, tmp_path)
     check_file(path, tiny(), target)
-    emulator, tokens = Emulator(path, Interface.of(tiny(), target)), random_tokens(CONTEXT)
+    emulator, tokens = Emulator(path, interface_for(tiny(), target)), random_tokens(CONTEXT)
     assert compare(emulator, emulator.interface, tokens, "model.pte").logits_error < 0.02
 
     def causal(method, wires):

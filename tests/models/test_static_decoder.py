@@ -6,12 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.masking_utils import create_causal_mask
 
-from qexport.htp.interface import Interface
+from qexport.htp.call_shapes import Method
 from qexport.inference.session import FloatSession, RunnerSession
 from qexport.models.attention import IMPLEMENTATION, additive_mask
 from qexport.models.sections import Decoder
 from qexport.quantized.encodings import Encoding
-from qexport.runners.target import Method
 
 from support.checkpoints import make_model
 from support.pipeline import CONTEXT, error, random_tokens
@@ -44,7 +43,7 @@ def windowed():
 def test_any_split_into_prefill_and_decode_calls_gives_the_float_logits(prefill, cuts):
     graphs, expected = windowed()
     session, parts = (
-        RunnerSession(graphs, Interface(graphs, [Method("decode", 1, CONTEXT), Method("prefill", prefill, CONTEXT)])),
+        RunnerSession(graphs, graphs, [Method("decode", 1, CONTEXT), Method("prefill", prefill, CONTEXT)]),
         torch.tensor(random_tokens(CONTEXT)).tensor_split(sorted(cuts)),
     )
     assert error(torch.cat([session.feed(part.tolist()) for part in parts]), expected) < 1e-4

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from qexport.errors import GateError
-from qexport.htp.generic import GenericEmitter
 from qexport.inference.session import greedy, simulated_session
+from qexport.runners.generic_emitter import GenericEmitter
 
 from support.checkpoints import make_model
 from support.pipeline import GENERIC, compile_file, drive, emulate, error, make_target, quantize, tiny, verify

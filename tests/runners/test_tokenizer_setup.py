@@ -8,14 +8,13 @@ from pytorch_tokenizers import CppHFTokenizer
 from transformers import AutoTokenizer, GenerationConfig
 
 import qexport
-from qexport.bundle.device_tokenizer import write_tokenizer
 from qexport.checkpoints.source import Source
 from qexport.errors import GateError, InputError
 from qexport.plan.methods import check_layout
 from qexport.plan.options import ExportOptions
+from qexport.runners.table import RUNNERS
 from qexport.tokenizer.loading import load_tokenizer
 from qexport.tokenizer.tokenizer import Tokenizer
-from qexport.worker.talk import runner_stops
 
 from support.checkpoints import CHATML, VOCABULARY, make_tokenizer
 from support.llama_tokenizer import sentencepiece_folder
@@ -32,6 +31,10 @@ GLM = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}"
 @pytest.fixture(scope="module")
 def plan(checkpoint):
     return qexport.plan_export(checkpoint, "SM8550", context=64, prefill=16)
+
+
+def write_tokenizer(plan, tokenizer, folder):
+    return plan.runner.write_tokenizer(plan, plan.architecture, plan.runtime, tokenizer, folder)
 
 
 @pytest.fixture
@@ -109,7 +112,7 @@ def test_the_runner_stops_at_the_end_of_a_turn_and_at_no_text(template, model_ty
     found = {device.eos_tok(), *device.encode(stop_string, 0, 0)[:1]}
     assert setup.decoder_model_version == version
     assert sorted(token for token in found if token < VOCABULARY) == stops == setup.runner_stops
-    assert runner_stops(setup, None) == set(stops)
+    assert RUNNERS["qnn"].stops(setup, None) == set(stops)
     assert device.encode(f"a{stop_string}", 0, 0) == inner.encode(f"a{stop_string}")
 
 

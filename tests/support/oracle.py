@@ -4,11 +4,11 @@ import torch
 from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower_to_qnn
 from executorch.runtime import Runtime
 
+from qexport.htp.call_shapes import Method
 from qexport.htp.capture import freeze_weight
-from qexport.htp.signature import QnnSignature
 from qexport.htp.specs import compile_specs
 from qexport.quantized.prepared import PreparedSection, trace
-from qexport.runners.target import Method
+from qexport.runners.qnn_text_interface import QnnSignature
 
 
 def freeze_block_weight(graph, attribute, weight, shape):
@@ -69,7 +69,9 @@ def lower_whole(model, target, tokens):
     ports = signature.inputs
     examples = tuple(port.zeros().float() if port.encoding else port.zeros() for port in ports)
     program = torch.export.export(WholeModel(model, tokens), examples, strict=False)
-    buffer = to_edge_transform_and_lower_to_qnn(program, None, compile_specs(target)).to_executorch().buffer
+    buffer = (
+        to_edge_transform_and_lower_to_qnn(program, None, compile_specs(target.compile_options)).to_executorch().buffer
+    )
     loaded = Runtime.get().load_program(buffer)
     method = loaded.load_method("forward")
 

@@ -12,16 +12,14 @@ from qexport.host import sdk
 from qexport.host.cache import Entry
 from qexport.host.stages import Stages
 from qexport.htp.contract import check_contract
-from qexport.htp.emulator import Emulator
-from qexport.htp.interface import Interface
 from qexport.htp.passes import templates_of
 from qexport.htp.template import Templates
-from qexport.inference.session import FloatSession, RunnerSession, simulated_session
+from qexport.inference.session import FloatSession, simulated_session
 from qexport.models.sections import Decoder
 from qexport.quantize.quantizer import quantize_model
 from qexport.quantized.model import QuantizedModel
 from qexport.runners.target import Target
-from qexport.verify.compilation import Compiler, Program
+from qexport.verify.compilation import Compiler, Program, session_on
 from qexport.verify.emulator_check import probe_tokens
 
 from support.checkpoints import make_model
@@ -42,6 +40,10 @@ def make_target(quantized, **changes):
     fields = {"soc": "SM8550", "mode": "hybrid", "context": quantized.wiring.context, "prefill": PREFILL}
     fields |= {"weight_sharing": False, "emulator": True, "shards": (len(quantized.wiring.layers),), "mask_rank": 4}
     return Target(**fields | changes)
+
+
+def interface_for(quantized, target):
+    return target.runner.interface(target, quantized)
 
 
 def compiler_for(quantized, target, stop_tokens=()):
@@ -69,8 +71,7 @@ def verify(path, quantized, target, tokenizer):
 
 def emulate(quantized, folder, **changes):
     target = make_target(quantized, **changes)
-    interface = Interface.of(quantized, target)
-    return RunnerSession(Emulator(compile_file(quantized, target, folder), interface), interface)
+    return session_on(compile_file(quantized, target, folder), interface_for(quantized, target))
 
 
 def drive(session, prompt=37, steps=3):
@@ -108,4 +109,4 @@ def tiny(recipe="16a8w", kv_bits=16, depth=2):
 
 
 def check_file(path, quantized, target):
-    check_contract(path, Interface.of(quantized, target), len(target.shards))
+    check_contract(path, interface_for(quantized, target), len(target.shards))

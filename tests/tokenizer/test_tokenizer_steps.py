@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from qexport.device.byte_escapes import unescape, with_escapes
+from qexport.runners.byte_escapes import unescape, with_escapes
 from qexport.tokenizer.runtime_tokenizer import read_json, save_for_runner, write_json
 from qexport.tokenizer.tokenizer import Tokenizer
 

@@ -6,11 +6,10 @@ from functools import partial
 import pytest
 
 from qexport.errors import GateError
-from qexport.htp import interface as interfaces
 from qexport.htp.emulator import Emulator
-from qexport.htp.interface import Interface
 from qexport.plan.emulator_runs import Probe
 from qexport.quantized.model import QuantizedModel
+from qexport.runners import qnn_text_interface as interfaces
 from qexport.verify.comparison import compare
 from qexport.verify.distances import LARGEST_ALLOWANCE
 from qexport.verify.emulator_check import excerpt_layers
@@ -21,6 +20,7 @@ from support.pipeline import (
     GENERIC,
     check_file,
     compile_file,
+    interface_for,
     make_target,
     quantize,
     random_tokens,
@@ -70,7 +70,7 @@ def test_swapped_key_and_value_outputs_fail_both_checks(tmp_path, monkeypatch):
     with pytest.raises(GateError, match="new_keys_0"):
         check_file(path, model, target)
 
-    emulator = Emulator(path, Interface.of(model, target))
+    emulator = Emulator(path, interface_for(model, target))
 
     def as_the_runner_reads_it(method, wires):
         """It takes each output's bytes for the shape that it expects."""
@@ -106,7 +106,7 @@ def test_a_wrong_encoding_fails_verification(section, name, factor, message, tok
 @pytest.fixture(scope="module")
 def emulator(tmp_path_factory):
     target = make_target(tiny())
-    return Emulator(compile_file(tiny(), target, tmp_path_factory.mktemp("file")), Interface.of(tiny(), target))
+    return Emulator(compile_file(tiny(), target, tmp_path_factory.mktemp("file")), interface_for(tiny(), target))
 
 
 PREFILL_FAULTS = {
@@ -168,7 +168,7 @@ def with_scaled(emulator, wire, factor, method, wires):
 def with_coarse_values(factor, folder):
     model = with_scale(tiny(kv_bits=8), "layers.0", "values", factor)
     target = make_target(model)
-    return Emulator(compile_file(model, target, folder), Interface.of(model, target))
+    return Emulator(compile_file(model, target, folder), interface_for(model, target))
 
 
 @pytest.fixture(scope="module")

@@ -69,10 +69,10 @@ def test_special_tokens_are_shown_and_the_end_is_the_runners(checkpoint):
 
 def test_the_stop_tokens_are_the_runners_and_not_the_generation_configs(bundle):
     tokenizer = Tokenizer(bundle.path)
-    assert talk.runner_stops(bundle.manifest.runner, tokenizer) == {IM_END}
+    assert bundle.manifest.settings.runner.stops(bundle.manifest.runner, tokenizer) == {IM_END}
     # An older manifest does not record them.
     as_llama = bundle.manifest.runner.model_copy(update={"decoder_model_version": "llama3", "runner_stops": None})
-    assert talk.runner_stops(as_llama, tokenizer) == {IM_END, *tokenizer.encode("<")}
+    assert bundle.manifest.settings.runner.stops(as_llama, tokenizer) == {IM_END, *tokenizer.encode("<")}
 
 
 def test_a_later_prompt_reads_only_what_is_new_and_gets_transformers_answer(checkpoint):

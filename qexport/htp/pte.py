@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from qexport.device.flatbuffer import Buffer, DamagedError, Table
 from qexport.errors import InputError
+from qexport.htp.flatbuffer import Buffer, DamagedError, Table
 from qexport.quant_recipes.socs import all_socs
 
 QNN_HTP = "QNN HTP"

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from qexport.htp.builder import Graph, Value
 from qexport.htp.emit import Emitter
-from qexport.htp.signature import GenericSignature, Port, StateBuffer
+from qexport.htp.signature import Port
 from qexport.htp.template import Op, Parameter, integers
 from qexport.models.wiring import LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
 from qexport.quantized.encodings import Encoding
+from qexport.runners.generic_signature import GenericSignature, StateBuffer
 
 
 class GenericEmitter(Emitter):

@@ -1,0 +1,47 @@
+"""The user's prompt: checked against a bundle, and kept out of the logs."""
+
+import re
+import unicodedata
+
+from qexport.bundle.stored import StoredBundle
+from qexport.errors import InputError
+from qexport.runners.invocation import Invocation, Request
+
+LEFT_OUT = "[left out]"
+TELLING_CHARACTERS = 12  # so many in a row are no coincidence
+
+
+def invocation_for(bundle: StoredBundle, prompt: str, temperature: float) -> Invocation:
+    manifest, settings = bundle.manifest, bundle.manifest.settings
+    most = settings.runner.max_temperature
+    if not 0 <= temperature <= most:
+        raise InputError(f"The temperature {temperature} is not from 0 to {most}. Try 0.8, or 0 for greedy.")
+    if not prompt.strip() or re.search("[\ud800-\udfff]", prompt):
+        raise InputError(f"The prompt {prompt[:80]!r} is empty or not UTF-8. Give some text with --prompt.")
+    from qexport.tokenizer.tokenizer import Tokenizer  # transformers is slow to import
+
+    tokenizer = Tokenizer(bundle.path)
+    ids = tokenizer.prompt(prompt)
+    if len(ids) > settings.longest_prompt:
+        raise InputError(
+            f"The prompt has {len(ids)} tokens with its template, and this bundle takes {settings.longest_prompt}. "
+            "Shorten it, or export with a longer --context."
+        )
+    request = Request(bundle.path, manifest.tokenizer_files, settings, manifest.runner, tokenizer, prompt, temperature)
+    return settings.runner.invocation(request)
+
+
+def without_prompt(log: str, prompt: str) -> str:
+    """A log may quote a prompt line by line, cut it short, or have it composed, so parts of it go too."""
+    lines = [line.strip() for text in (prompt, unicodedata.normalize("NFC", prompt)) for line in text.splitlines()]
+    width = TELLING_CHARACTERS
+    pieces = {line[start : start + width] for line in lines for start in range(len(line) - width + 1)}
+    spans = [(start, start + width) for start in range(len(log)) if log[start : start + width] in pieces]
+    for short in {line for line in lines if 0 < len(line) < width}:  # as a whole word, or "a" would take every a
+        spans += [found.span() for found in re.finditer(rf"(?<![A-Za-z]){re.escape(short)}(?![A-Za-z])", log)]
+    parts, position = list[str](), 0
+    for start, end in sorted(spans):
+        if start > position or not parts:
+            parts += [log[position:start], LEFT_OUT]
+        position = max(position, end)
+    return "".join([*parts, log[position:]])
