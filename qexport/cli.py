@@ -1,5 +1,6 @@
 """The entry point of the command line. It imports nothing slow until its signal handlers are in place."""
 
+import io
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ def main() -> None:
     # An exception in the middle of an import may be swallowed or wrapped, so a signal waits for the imports to end.
     early: list[int] = []
     _on_stop(lambda number, frame: early.append(number))
+    if os.name == "nt":
+        _use_utf8()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     from qexport.commands.dispatch import dispatch, reporting_failures, stop
@@ -20,6 +23,13 @@ def main() -> None:
             stop(early[0], None)
         code = dispatch([argument for argument in sys.argv[1:] if argument != "--debug"])
     sys.exit(code)
+
+
+def _use_utf8() -> None:
+    """Windows gives a pipe or a file its code page, which cannot hold most of what a model may say."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def _on_stop(handler: Callable[[int, object], None]) -> None:

@@ -4,7 +4,6 @@ import glob
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,7 +61,9 @@ def check_output(out: Path, force: bool) -> None:
     try:
         if existing == out:
             _check_replaceable(out, force)
-        tempfile.TemporaryFile(dir=existing).close()
+        # Not with tempfile, which on Windows answers a refusal by trying name after name.
+        (trial := _work_folder(existing, INSIDE)).mkdir()
+        trial.rmdir()
     except OSError as error:
         raise InputError(f"The output {out} cannot be written: {error.strerror}. Choose another --out.") from error
 

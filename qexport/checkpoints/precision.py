@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qexport.host.matmul import linear_in_pieces
+from qexport.host.system import IS_LINUX
 
 FLOAT_TYPES = {torch.float16, torch.bfloat16, torch.float32}
 # A weight's pages in a file. The view keeps them mapped, even if the weight is moved or converted.
@@ -60,6 +61,8 @@ def compute_in_float32(model: Any) -> None:
 
 def mark_mapped(model: nn.Module) -> None:
     """Note which weights are unchanged pages of a file. Nothing may write to the model's weights after this."""
+    if not IS_LINUX:  # others do not say which pages are unchanged, and drop those themselves when memory is short
+        return
     clean = [area for area in psutil.Process().memory_maps(grouped=False) if area.path.startswith("/")]
     spans = [[int(end, 16) for end in area.addr.split("-")] for area in clean if not area.anonymous + area.swap]
     for weight in model.parameters():

@@ -4,12 +4,10 @@ Transformers finds and reads the files itself, a multimodal model stays whole, a
 mistake in qexport's own loading, resizing or merging shows as a difference.
 """
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from qexport.checkpoints.adapters import vocabulary_with
-from qexport.checkpoints.contents import ADAPTER_CONFIG
+from qexport.checkpoints.contents import CONFIG
 from qexport.checkpoints.loading import auto_class, empty_model, load_base, make_tables_float32, text_model_name
 from qexport.checkpoints.precision import compute_in_float32, mark_mapped, stored_type
 from qexport.checkpoints.source import Adapter, Source
@@ -32,19 +30,16 @@ def reference_model(source: Source, adapter: Adapter | None) -> Any:
 
 def _from_folder(source: Source) -> Any:
     empty = empty_model(source)
-    # Through links, so that transformers does not apply an adapter that was left beside its merged weights.
-    with tempfile.TemporaryDirectory() as links:
-        for file in source.folder().iterdir():
-            if file.name != ADAPTER_CONFIG:
-                Path(links, file.name).symlink_to(file)
-        return auto_class(empty.config).from_pretrained(
-            links,
-            key_mapping=_renamings(empty),
-            dtype=stored_type(read_weights(source)),
-            attn_implementation="eager",
-            trust_remote_code=False,
-            weights_only=True,
-        )
+    return auto_class(empty.config).from_pretrained(
+        str(source.folder()),
+        # Sent to look where nothing can lie, transformers applies no adapter that was left beside its merged weights.
+        adapter_kwargs={"subfolder": CONFIG},
+        key_mapping=_renamings(empty),
+        dtype=stored_type(read_weights(source)),
+        attn_implementation="eager",
+        trust_remote_code=False,
+        weights_only=True,
+    )
 
 
 def _renamings(empty: Any) -> dict[str, str]:

@@ -16,6 +16,7 @@ import platformdirs
 from pydantic import BaseModel
 
 from qexport.files.paths import user_path
+from qexport.host.system import IS_WINDOWS
 
 RESULT = "result.json"
 STAGES, LOGS, LOCATIONS = "stages", "logs", "locations"
@@ -43,7 +44,8 @@ def private_folder(*names: str) -> Path:
     """A folder of the cache, made if need be. It holds users' texts and weights, so only its owner can read it."""
     folder = root = cache_root()
     root.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
-    _close(root, PurePath())  # earlier releases left it open
+    if not IS_WINDOWS:  # which has no modes; its cache lies in the user's own profile
+        _close(root, PurePath())  # earlier releases left it open
     for name in names:
         (folder := folder / name).mkdir(OWNER_ONLY, exist_ok=True)
     return folder

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qexport.host.system import IS_LINUX
+
 
 class _Refusal(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> None:
@@ -19,6 +21,9 @@ class _Refusal(TorchDispatchMode):
 
 @contextmanager
 def only_forks_compute() -> Iterator[None]:
+    if not IS_LINUX:  # there are no forks
+        yield
+        return
     if torch.cuda.is_available():
         raise RuntimeError("The worker can see a GPU, which its forks could not use.")
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Heavy work runs in a worker process, and each of its stages in a fork of that.
+"""Heavy work runs in a worker process, and on Linux each of its stages in a fork of that.
 
 The caller keeps its logging, environment and torch settings. The worker imports the libraries once. A fork
 gives its memory back when it ends, and a crash in native code becomes a message.
@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import errno
 import gc
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -23,14 +24,19 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import psutil
+
 from qexport.errors import InputError, QexportError
 from qexport.host.cache import LOGS, cache_root, private_folder
+from qexport.host.channel import Channel
 from qexport.host.redaction import without_folders
+from qexport.host.system import IS_LINUX
 
 Result = TypeVar("Result")
 Message = TypeVar("Message")
 OnStart = Callable[[subprocess.Popen[bytes]], None]
 PR_SET_PDEATHSIG = 1
+KILL_SECONDS = 5
 LOG_DRAIN_SECONDS = 5  # a process that left the worker's group may keep its output open
 MALLOC_OPTIONS = {-1: 2**26, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 # The second keeps what the first was in the caller, or ALL_GPUS if it was not set.
@@ -74,35 +80,58 @@ def run_in_worker(
     Its output goes to `log`, less this machine's folders, or else where the caller's goes.
     One that sees the GPUs must not fork.
     """
-    ours, theirs = multiprocessing.Pipe()
-    # -P keeps the current folder, which may be a stranger's checkpoint, off the import path.
-    start = f"from qexport.host.isolation import serve; serve({theirs.fileno()}, {os.getpid()}, {with_gpus})"
-    with ours, theirs, _writing_to(log) if log else contextlib.nullcontext() as output:
+    start = f"from qexport.host.isolation import serve; serve({os.getpid()}, {with_gpus})"
+    # Windows names files in UTF-8, but libraries would read and print text in its code page.
+    utf8 = {"PYTHONUTF8": "1"} if sys.getfilesystemencoding() == "utf-8" else {}
+    with _writing_to(log) if log else contextlib.nullcontext() as output:
         worker = subprocess.Popen(
+            # -P keeps the current folder, which may be a stranger's checkpoint, off the import path.
             [sys.executable, "-P", "-c", start],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
             stderr=output,
-            pass_fds=[theirs.fileno()],
+            env=os.environ | utf8,
             start_new_session=True,
         )
+        assert worker.stdout and worker.stdin
+        channel = Channel(worker.stdout, worker.stdin)
+
+        def send(message: object) -> None:
+            with contextlib.suppress(OSError):  # the worker has died, which the next turn reports
+                channel.send(message)
+
         try:
-            theirs.close()
             started(worker)
-            ours.send(work)
-            while not isinstance(message := _receive(ours, worker.wait, "worker"), _Outcome):
+            channel.wait_for_worker()
+            send(work)
+            while not isinstance(message := _receive(channel, worker.wait, "worker"), _Outcome):
                 reply = listener(message)
                 if isinstance(message, Request):
-                    with contextlib.suppress(ConnectionError):  # the worker has died, which the next turn reports
-                        ours.send(reply)
+                    send(reply)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(worker.pid, signal.SIGKILL)
+            _kill_with_children(worker)
             worker.wait()
+            channel.close()
     if message.error:
         message.error.log = log
     result: Result = message.result()
     return result
+
+
+def _kill_with_children(worker: subprocess.Popen[bytes]) -> None:
+    if IS_LINUX:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)
+    elif worker.poll() is None:
+        # On Windows a virtual environment's Python is a launcher, and its child holds the files that are moved next.
+        children = []
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(worker.pid).children(recursive=True)
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        worker.kill()
+        psutil.wait_procs(children, KILL_SECONDS)
 
 
 @contextlib.contextmanager
@@ -126,14 +155,14 @@ def _copy_lines(descriptor: int, log: IO[bytes]) -> None:
                 log.write(os.fsencode(without_folders(os.fsdecode(line))))
 
 
-def serve(descriptor: int, parent: int, with_gpus: bool) -> None:
+def serve(parent: int, with_gpus: bool) -> None:
     """The worker's main function."""
     _die_with(parent)
     _show_gpus() if with_gpus else _hide_gpus()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     # Under `uv run`, Ray would otherwise upload the current folder and install it again for each of its workers.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-    caller = Connection(descriptor)
+    caller = Channel.to_caller()
 
     def tell(message: object) -> Any:
         caller.send(message)
@@ -157,6 +186,11 @@ def _show_gpus() -> None:
 @contextlib.contextmanager
 def importing_libraries() -> Iterator[None]:
     """The libraries' objects live for good. Collecting among them is slow, and makes each fork copy their pages."""
+    if importlib.util.find_spec("torch") is None:
+        raise QexportError(
+            "This command needs PyTorch, which is not installed. It exists for Linux, macOS on Apple silicon "
+            "and Windows on x86-64: install qexport with its dependencies there."
+        )
     gc.disable()
     yield
     gc.freeze()
@@ -198,34 +232,48 @@ class Fork:
 
 
 def run_in_fork(what: str, work: Callable[[], Result]) -> Result:
-    result: Result = Fork(what, work).result()
+    """Off Linux, where the worker may compute, it does the work itself."""
+    result: Result = Fork(what, work).result() if IS_LINUX else work()
     return result
 
 
 def keep_freed_memory() -> None:
     """For a stage that makes tensors of a few sizes again and again. glibc would fetch fresh pages for each."""
-    for option, value in MALLOC_OPTIONS.items():
-        ctypes.CDLL(None).mallopt(option, value)
+    if IS_LINUX:
+        for option, value in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def release_memory() -> None:
     """Traced graphs hold their tensors in reference cycles, and glibc keeps what is freed unless it is asked."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    if IS_LINUX:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _die_with(parent: int) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
+    if IS_LINUX:
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+        # On Windows Ctrl-C reaches the worker too, and the caller sees its own only once the worker's pipe has closed.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def _receive(connection: Connection, exit_code: Callable[[], int], what: str) -> Any:
+def _exit_after(parent: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(parent).wait()
+    os._exit(1)
+
+
+def _receive(connection: Connection | Channel, exit_code: Callable[[], int], what: str) -> Any:
     try:
         return connection.recv()
     except (EOFError, ConnectionResetError):
         code = exit_code()
-    if code == -signal.SIGKILL:
+    if code < 0 and code == -signal.SIGKILL:  # Windows has neither negative codes nor this signal
         cause = "was killed, most likely for lack of memory. Free some, or use more --shards"
     else:
         cause = f"crashed ({signal.strsignal(-code) if code < 0 else f'exit code {code}'})"

@@ -7,10 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from qexport.host.cache import LOGS, STAGES, cache_root
+from qexport.host.system import IS_WINDOWS
 
-# Not the slash of `owner/name`, `</s>` or a web address. A library may put a colour code right before a path.
-PATH_START = re.compile(r"(?:(?<![\w./<>~)\]}*-])|(?<=file://)|(?<=\[\dm)|(?<=\[\d\dm))/(?=[^\s/])")
-FOLDER = re.compile(r"[^/\n\0]{1,255}/+(?=[^\s/])")
+AFTER_COLOUR = r"(?<=\[\dm)|(?<=\[\d\dm)"  # a library may put a colour code right before a path
+# A path's root, and one of its folders. The root is not the slash of `owner/name`, `</s>` or a web address.
+POSIX_PATHS = (
+    re.compile(rf"(?:(?<![\w./<>~)\]}}*-])|(?<=file://)|{AFTER_COLOUR})/(?=[^\s/])"),
+    re.compile(r"[^/\n\0]{1,255}/+(?=[^\s/])"),
+)
+# A drive or a network share, with either slash. A repr doubles the backslashes.
+WINDOWS_PATHS = (
+    re.compile(rf"(?:(?<![\w\\])|{AFTER_COLOUR})(?:(?:\\+\?\\+)?[A-Za-z]:[\\/]+|\\{{2,}})(?=[^\s\\/])"),
+    re.compile(r"[^\\/\n\0]{1,255}[\\/]+(?=[^\s\\/])"),
+)
+PATH_START, FOLDER = WINDOWS_PATHS if IS_WINDOWS else POSIX_PATHS
 PLAIN_FOLDER = re.compile(r"""[^\s'"`,:]+""")
 PATH_KEYS = {"file", "out", "bundle", "model", "adapter", "location", "recipe", "calib", "calib_file", "eval_text"}
 
@@ -25,7 +35,7 @@ def without_folders(text: str) -> str:
     parts, position = [], 0
     while found := PATH_START.search(text, position):
         parts.append(text[position : found.start()])
-        kept, position = _cut(text, found.start())
+        kept, position = _cut(text, *found.span())
         parts.append(kept)
     return "".join([*parts, text[position:]])
 
@@ -42,18 +52,18 @@ def redacted(value: Any) -> Any:
     return without_folders(value) if isinstance(value, str) else value
 
 
-def _cut(text: str, start: int) -> tuple[str, int]:
+def _cut(text: str, start: int, root_end: int) -> tuple[str, int]:
     """What stands for the folders of the path at `start`, and where they end."""
     for folder in _telling_folders():
-        if text.startswith(f"{folder}/", start):
+        if text.startswith(f"{folder}{os.sep}", start):
             return folder.name, start + len(str(folder))
-    end = start + 1
+    end = root_end
     # Only the disk can tell a folder with a space in its name from the words that follow a path.
     while (name := FOLDER.match(text, end)) and (
         PLAIN_FOLDER.fullmatch(name[0]) or os.path.isdir(text[start : name.end()])  # noqa: PTH112  (it never raises)
     ):
         end = name.end()
-    return ("/" if end == start + 1 else ""), end
+    return (text[start:end] if end == root_end else ""), end
 
 
 def _telling_folders() -> list[Path]:

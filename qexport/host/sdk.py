@@ -35,7 +35,7 @@ def check_host() -> None:
         return
     raise QexportError(
         f"This host ({found}) cannot run Qualcomm's compiler, which needs Linux on x86-64 with glibc 2.35 or later. "
-        "Export on such a machine, in WSL 2 or in a container."
+        "Run `qexport quantize` here, and `qexport compile` on such a machine, in WSL 2 or in a container."
     )
 
 
@@ -43,7 +43,10 @@ def check_compiler() -> None:
     """Refuse a host that cannot compile, or an installation that lacks what compiling needs."""
     check_host()
     if importlib.util.find_spec("executorch") is None:
-        raise QexportError("Compiling needs ExecuTorch and QNN. Install qexport with its dependencies on Linux x86-64.")
+        raise QexportError(
+            "Compiling needs ExecuTorch and QNN, and `qexport quantize` does not. "
+            "To compile, install qexport with its dependencies on Linux x86-64."
+        )
     library_folder()
 
 

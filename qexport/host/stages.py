@@ -10,8 +10,9 @@ from qexport.events import Listener, Progress, Reporter, stage
 from qexport.host.cache import RESULT, Entry, Model, digest
 from qexport.host.cores import cores
 from qexport.host.gpu import run_on_gpu
-from qexport.host.isolation import run_in_fork
+from qexport.host.isolation import release_memory, run_in_fork
 from qexport.host.memory import free_memory
+from qexport.host.system import IS_LINUX
 from qexport.host.tasks import Task, needed_for, run_in_turn, run_tasks
 from qexport.host.threads import threads_per_op
 from qexport.host.versions import code_identity
@@ -32,7 +33,7 @@ class Pending(Task, Generic[Model]):
 
 
 class Stages:
-    def __init__(self, listener: Listener, memory: int = 0, forks: bool = True) -> None:
+    def __init__(self, listener: Listener, memory: int = 0, forks: bool = IS_LINUX) -> None:
         """`memory` is what tasks may take side by side. A process that computes with torch has no `forks`."""
         self.listener, self.memory, self.forks = listener, memory, forks
         self.warnings: list[str] = []
@@ -108,5 +109,7 @@ class Stages:
 def _on_device(work: Callable[[Reporter], Result], reporter: Reporter, device: str) -> Result:
     if device != "cpu":
         return run_on_gpu(work, reporter)
+    if not IS_LINUX:
+        release_memory()  # an earlier stage's models, which no fork's end has given back
     with threads_per_op(1):  # a stage uses more cores through `in_threads`, or leaves them to other tasks
         return work(reporter)

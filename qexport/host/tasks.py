@@ -1,7 +1,6 @@
 """Runs forks side by side, as far as the cores and the memory allow."""
 
 import os
-import resource
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -70,6 +69,8 @@ def next_task(waiting: list[Task], running: list[Task], cores: int, memory: int)
 
 def _work(task: Task) -> None:
     """The export's log gets what it took."""
+    import resource  # Windows lacks it, as it does forks
+
     if task.fills_gaps:
         os.nice(LOW_PRIORITY)
     began, before = time.monotonic(), psutil.Process().memory_info().rss

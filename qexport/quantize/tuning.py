@@ -14,6 +14,7 @@ from qexport.data.chat import Passage
 from qexport.events import Notice, Reporter
 from qexport.host.cache import Entry
 from qexport.host.cores import cores
+from qexport.host.system import IS_WINDOWS
 from qexport.host.threads import threads_per_op
 from qexport.quantize.gpu_budget import GpuBudget
 from qexport.quantize.own_text import write_windows
@@ -109,7 +110,8 @@ class Tuner:
 
     @torch.no_grad()
     def _resume(self, entry: Entry) -> tuple[int, float]:
-        done, before, stored, moments = torch.load(entry.folder / self._state, "cpu", mmap=True)
+        # The optimizer keeps the tensors that it is given, and Windows cannot replace a file that is mapped.
+        done, before, stored, moments = torch.load(entry.folder / self._state, "cpu", mmap=not IS_WINDOWS)
         for parameter, values in zip(self.student.parameters(), stored, strict=True):
             parameter.copy_(values)
         self.optimizer.load_state_dict(moments)

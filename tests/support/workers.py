@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 
 from qexport.errors import InputError
 from qexport.host.isolation import Request
@@ -17,3 +18,14 @@ def refuse(file, listener):
 
 def ask_twice(listener):
     return [listener(Request()), listener("no request"), listener(Request())]
+
+
+def print_and_read(listener):
+    os.write(1, b"from a native library\n")
+    return os.read(0, 1)
+
+
+def start_a_child_and_wait(listener):
+    child = subprocess.Popen(["sleep", "600"])
+    listener([os.getpid(), child.pid])
+    child.wait()
