@@ -21,9 +21,11 @@ __all__ = [
     "Progress",
     "QexportError",
     "Quantized",
+    "compile_for_chips",
     "compile_model",
     "export",
     "export_batch",
+    "export_for_chips",
     "plan_batch",
     "plan_compile",
     "plan_export",
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
         plan_quantize,
         quantize_model,
     )
+    from qexport.batch.chips import compile_for_chips, export_for_chips
     from qexport.batch.jobs import BatchPlan, plan_batch
     from qexport.batch.run import export_batch
     from qexport.batch.summary import BatchSummary, JobResult
@@ -63,13 +66,14 @@ else:
             "plan_quantize",
             "quantize_model",
         ),
+        "batch.chips": ("compile_for_chips", "export_for_chips"),
         "batch.jobs": ("BatchPlan", "plan_batch"),
         "batch.run": ("export_batch",),
         "batch.summary": ("BatchSummary", "JobResult"),
-        "bundle.generation": ("Generation",),
         "bundle.manifest": ("Manifest",),
         "bundle.stored": ("Evaluation",),
         "events": ("Generated", "Notice", "Progress"),
+        "inference.requests": ("Generation",),
         "plan.plan": ("Plan",),
     }
 

@@ -1,1 +1,1 @@
-"""Many exports from one file, on this machine or on a Ray cluster."""
+"""Many exports: for several chips, or from a batch file, on this machine or on a Ray cluster."""

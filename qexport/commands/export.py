@@ -1,6 +1,5 @@
 """`qexport export`, and its halves `quantize` and `compile`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ from typer import Option
 
 from qexport import api
 from qexport.api import Quantized
+from qexport.batch.chips import MakePlan, chip_names, plan_chips, run_chips
 from qexport.bundle.describe import runner_command, size, speed_line, summary_rows, target_line
 from qexport.bundle.manifest import Manifest
 from qexport.bundle.publishing import check_output
@@ -25,6 +25,9 @@ from qexport.worker.dry_run import dry_run_warnings
 
 Model = Annotated[str, typer.Argument(help="A short name, a Hub id, a folder or a .pth.", show_default=False)]
 Soc = Annotated[str | None, Option(help="The chip, such as SM8550. Required; see `qexport socs`.")]
+Socs = Annotated[
+    list[str] | None, Option(help="The chip, such as SM8550. Required; see `qexport socs`. A,B writes OUT/A and OUT/B.")
+]
 Mode = Annotated[str, Option(help="hybrid, kv (no prefill method) or lookahead.")]
 Layout = Annotated[str, Option(help="qnn for qnn_llama_runner, or generic for llama_main.")]
 Recipe = Annotated[str | None, Option(help="A name, auto, or a YAML file. Default: the chip's.")]
@@ -51,7 +54,7 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print the checked plan; read 
 def export(
     context_: typer.Context,
     model: Model,
-    soc: Soc = None,
+    soc: Socs = None,
     mode: Mode = "hybrid",
     layout: Layout = "qnn",
     recipe: Recipe = None,
@@ -112,7 +115,7 @@ def quantize(
 def compile_(
     context_: typer.Context,
     model: Annotated[str, typer.Argument(metavar="FOLDER", help="A quantized model or a bundle.", show_default=False)],
-    soc: Soc = None,
+    soc: Socs = None,
     mode: Mode = "hybrid",
     layout: Layout = "qnn",
     prefill: Prefill = None,
@@ -130,7 +133,7 @@ def compile_(
     _run(api.plan_compile, context_)
 
 
-def _run(make_plan: Callable[..., BundlePlan], context: typer.Context, compiles: bool = True) -> None:
+def _run(make_plan: MakePlan, context: typer.Context, compiles: bool = True) -> None:
     # What was left out stays so, since one default depends on the recipe.
     given = {name: value for name, value in context.params.items() if _was_given(context, name)}
     dry_run, as_json = given.pop("dry_run", False), given.pop("as_json", False)
@@ -138,26 +141,78 @@ def _run(make_plan: Callable[..., BundlePlan], context: typer.Context, compiles:
         raise InputError(
             "--soc is required: a file runs only on the chip it was compiled for. `qexport socs` lists them."
         )
+    socs = chip_names(given.pop("soc"))
+    if len(socs) > 1 and not compiles:
+        raise InputError(
+            f"--soc names {len(socs)} chips, and quantize writes one model, with one chip's recipe. "
+            "Name the oldest of them, and give them all to `qexport compile`."
+        )
     if compiles and not dry_run:
         check_compiler()
-    plan = make_plan(**given)
+    if len(socs) > 1:
+        plans = plan_chips(make_plan, socs=socs, **given)
+        _show_plans(plans, as_json) if dry_run else _carry_out_all(plans, as_json)
+        return
+    plan = make_plan(soc=socs[0], **given)
     if dry_run:
         check_output(Path(plan.out), plan.force)
-        about_data = dry_run_warnings([plan])[0] if isinstance(plan, Plan) else []
-        plan = plan.model_copy(update={"warnings": plan.warnings + host_warnings(plan) + about_data})
-        shown = plan.model_validate(_without_folders(plan.model_dump()))
+        [shown] = _as_shown([plan])
         output.print_json(shown) if as_json else _print_plan(shown)
-        return
+    elif as_json:
+        output.print_json(_carry_out(plan, summarize=False).manifest)
+    else:
+        _carry_out(plan, summarize=True)
+
+
+def _carry_out(plan: BundlePlan, summarize: bool) -> Quantized:
     for note in plan.notes:
         output.print_labelled("Note", "cyan", note)
     for warning in plan.warnings:
         output.warn(warning)
     with output.showing_progress() as listener:
         result = api.run_plan(plan, listener)
-    output.print_json(result.manifest) if as_json else _print_summary(result)
+    if summarize:
+        _print_summary(result)
     for warning in result.manifest.warnings:
         if warning not in plan.warnings:
             output.warn(warning)
+    return result
+
+
+def _carry_out_all(plans: list[BundlePlan], as_json: bool) -> None:
+    def carry_out(plan: BundlePlan) -> Quantized:
+        output.print_labelled("Chip", "bold", plan.soc)
+        return _carry_out(plan, summarize=not as_json)
+
+    results = run_chips(plans, carry_out)
+    error = results.error
+    if as_json:
+        manifests = {soc: bundle.manifest for soc, bundle in results.bundles.items()}
+        output.print_json({"bundles": manifests} | ({"error": error.details()} if error else {}))
+    if error:  # raising it would print a second JSON document
+        output.print_error(error)
+        raise typer.Exit(error.exit_code)
+
+
+def _show_plans(plans: list[BundlePlan], as_json: bool) -> None:
+    shown = _as_shown(plans)
+    if as_json:
+        output.print_json({"plans": {plan.soc: plan for plan in shown}})
+        return
+    for index, plan in enumerate(shown):
+        if index:
+            output.out.print()
+        _print_plan(plan)
+
+
+def _as_shown(plans: list[BundlePlan]) -> list[BundlePlan]:
+    """For a dry run: with the warnings that a run would add, and without folders."""
+    about_data = iter(dry_run_warnings([plan for plan in plans if isinstance(plan, Plan)]))
+    warned = (
+        plan.model_copy(update={"warnings": plan.warnings + host_warnings(plan) + next(about_data, [])})
+        for plan in plans
+    )
+    return [plan.model_validate(_without_folders(plan.model_dump())) for plan in warned]
 
 
 def _was_given(context: typer.Context, name: str) -> bool:

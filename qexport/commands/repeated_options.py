@@ -6,7 +6,7 @@ from typer.core import TyperCommand
 
 from qexport.errors import InputError
 
-BATCH_FIX = "Give it once. For several exports, write a file for `qexport batch`, with lists such as `soc: [A, B]`."
+BATCH_FIX = "Give it once. For several exports, write a file for `qexport batch`, with lists such as `mode: [A, B]`."
 TASKS_FIX = "Give it once, with commas between the tasks."
 
 

@@ -16,13 +16,13 @@ def test_no_option_takes_the_last_of_two_values(capsys, name):
         if option.secondary_opts:
             result = run(capsys, name, flag, option.secondary_opts[0])
             assert result.code == 2 and f"{flag} and {option.secondary_opts[0]} contradict" in result.words
-        elif not option.is_flag:
+        elif not option.is_flag and not option.multiple:
             result = run(capsys, name, flag, "1", f"{flag}=2")
             assert result.code == 2 and f"{flag} is given as '1' and as '2'" in result.words
 
 
-def test_two_chips_are_sent_to_a_batch(capsys, checkpoint):
-    result = run(capsys, checkpoint, "--soc", "SM8450", "--soc", "SM8650", "--dry-run")
+def test_two_modes_are_sent_to_a_batch(capsys, checkpoint):
+    result = run(capsys, checkpoint, "--soc", "SM8450", "--mode", "kv", "--mode", "hybrid", "--dry-run")
     assert (result.code, result.out) == (2, "") and "qexport batch" in result.words
 
 
