@@ -51,12 +51,14 @@ def test_no_text_and_no_folder_of_the_user_leaves(cli, bundle, checkpoint, commo
     calib = write_conversations(place("data", "calib.jsonl"), words)
     unseen = write_conversations(place("data", "unseen.jsonl"), words[100:])
     job = SIZES | {"adapter": str(adapter), "recipe": str(recipe), "calib": str(calib)}
+    single, many = place("out", "single"), place("out", "many")
     jobs = [
         job | {"model": str(model), "eval_text": str(unseen), "out": "good"},
         SIZES | {"model": str(save_checkpoint(place("models", "nan"), broken)), "calib": str(calib), "out": "bad"},
+        job | {"command": "quantize", "model": str(model)},
+        {"command": "compile", "model": str(single), "soc": SIZES["soc"], "mode": SIZES["mode"]},
     ]
     (file := place("batches", "batch.yaml")).write_text(json.dumps({"jobs": jobs}))
-    single, many = place("out", "single"), place("out", "many")
 
     commands = [
         (0, model, *flags(job), "--out", single),
@@ -74,7 +76,8 @@ def test_no_text_and_no_folder_of_the_user_leaves(cli, bundle, checkpoint, commo
     outputs |= {str(path): path.read_bytes() for path in (*single.parent.rglob("*"), *logs) if path.is_file()}
     assert [name for name, content in outputs.items() if MARKER.encode() in content] == []
 
-    good, bad = json.loads((many / "summary.json").read_bytes())["jobs"]
+    good, bad, *halves = json.loads((many / "summary.json").read_bytes())["jobs"]
+    assert [half["status"] for half in halves] == ["exported"] * 2
     assert "NaN" in (cache / bad["log"]).read_text()
     assert (good["settings"]["model"], good["settings"]["adapter"]) == ("base", "lora")
     assert qexport.Bundle.open(many / good["bundle"]).manifest.model.adapter.location == "lora"

@@ -20,6 +20,7 @@ from qexport.bundle.publishing import staging
 from qexport.errors import InputError, QexportError
 from qexport.events import Event
 from qexport.host.isolation import new_log, run_in_worker
+from qexport.plan.plan import Plan
 
 INCOMING = ".qexport-incoming"
 CONNECT_SECONDS = 10
@@ -73,7 +74,8 @@ def _publish(job: Job, outcome: AnyManifest | QexportError, arrived: Path) -> An
             with staging(Path(job.checked_plan.out), force=True) as folder:
                 shutil.move(arrived, folder)  # the bundle's folder may be on another disk
                 outcome = ready_to_publish(job, folder, outcome)
-                remember_float_model(job.checked_plan, outcome.model.weights_identity)
+                if isinstance(job.plan, Plan):
+                    remember_float_model(job.plan, outcome.model.weights_identity)
     except QexportError as error:
         return error
     return outcome

@@ -12,6 +12,7 @@ from typing import Any
 from qexport.checkpoints.source import short_names
 from qexport.errors import InputError
 from qexport.files.yamlfile import Place, read_yaml
+from qexport.plan.options import REFUSED
 from qexport.quant_recipes.recipe import AUTO, built_in_recipes
 
 FORMAT_VERSION = 1
@@ -20,6 +21,7 @@ SECTIONS = ("format_version", "defaults", "jobs")
 EXAMPLE = "{model: smollm2_135m, soc: SM8550}"
 
 Placed = tuple[Any, Place]  # a value, and where the file gives it
+Matrix = dict[str, list[Placed]]
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,11 @@ class BatchFile:
 
     def requests(self) -> list[Request]:
         matrices = self._matrices()
-        count = sum(math.prod(map(len, matrix.values())) for matrix in matrices.values())
+        count = sum(math.prod(map(len, matrix.values())) for _, matrix in matrices)
         if count > MAX_JOBS:
             self._note(("jobs",), f"the lists expand to {count:,} jobs, and the limit is {MAX_JOBS:,}. Split the file.")
             self.raise_mistakes()
-        return [request for index, matrix in matrices.items() for request in self._expand(index, matrix)]
+        return [request for index, matrix in matrices for request in self._expand(index, matrix)]
 
     def blame(self, request: Request, key: str, text: str) -> None:
         place = request.places.get(key, ("jobs", request.index))
@@ -63,7 +65,8 @@ class BatchFile:
             owner = "defaults"
         self._mistakes[f"{', '.join(filter(None, (self._document.where(place), owner, key)))}: {text}"] = None
 
-    def _matrices(self) -> dict[int, dict[str, list[Placed]]]:
+    def _matrices(self) -> list[tuple[int, Matrix]]:
+        """Each with the index of its job, and with one command."""
         if not isinstance(self._document.data, dict):
             raise InputError(f"{self._document.path}: a batch file holds a list of jobs, as in `jobs: [{EXAMPLE}]`.")
         sections = self._keys(self._document.data, ())
@@ -76,9 +79,10 @@ class BatchFile:
         jobs, place = sections.get("jobs", (None, ()))
         if not isinstance(jobs, list) or not jobs:
             self._note(place, f"'jobs' must list at least one job, as in `jobs: [{EXAMPLE}]`.")
-            return {}
+            return []
         own = (self._matrix(job, (*place, index)) for index, job in enumerate(jobs))
-        return {index: defaults | matrix for index, matrix in enumerate(own) if matrix is not None}
+        sound = ((index, job) for index, job in enumerate(own) if job is not None)
+        return [(index, matrix) for index, job in sound for matrix in _with_defaults(job, defaults)]
 
     def _check_version(self, version: Any, place: Place) -> None:
         if not re.fullmatch(r"[1-9]\d{0,8}", str(version).strip()):
@@ -99,7 +103,7 @@ class BatchFile:
             found[key] = value, (*place, written)
         return found
 
-    def _matrix(self, mapping: Any, place: Place) -> dict[str, list[Placed]] | None:
+    def _matrix(self, mapping: Any, place: Place) -> Matrix | None:
         if not isinstance(mapping, dict):
             self._note(place, f"expected options, such as {EXAMPLE}.")
             return None
@@ -111,16 +115,17 @@ class BatchFile:
             matrix[key] = [(item, (*where, n)) for n, item in enumerate(value)] if is_list else [(value, where)]
         return matrix
 
-    def _expand(self, index: int, matrix: dict[str, list[Placed]]) -> Iterator[Request]:
+    def _expand(self, index: int, matrix: Matrix) -> Iterator[Request]:
         for cell in itertools.product(*matrix.values()):
             chosen = dict(zip(matrix, cell, strict=True))
+            command = _command(chosen.get("command"))
             yield Request(
                 index,
-                {key: self._located(key, value) for key, (value, _) in chosen.items()},
+                {key: self._located(key, value, command) for key, (value, _) in chosen.items()},
                 {key: place for key, (_, place) in chosen.items()},
             )
 
-    def _located(self, key: str, value: Any) -> Any:
+    def _located(self, key: str, value: Any, command: str) -> Any:
         """A path made absolute, so that the current folder plays no part. Names stay names."""
         if key not in ("model", "adapter", "recipe", "calib", "eval_text") or not isinstance(value, str) or not value:
             return value
@@ -132,12 +137,26 @@ class BatchFile:
             return _known(value, [*built_in_recipes(), AUTO]) or path
         # WikiText is the task even beside a folder of its name.
         is_there = os.path.isfile if key == "calib" and value.lower() == "wikitext" else os.path.exists
-        if key == "eval_text" or is_there(path):
+        if key == "eval_text" or command == "compile" or is_there(path):
             return path
         if key == "model" and (name := _known(value, short_names())):
             return short_names()[name]
         is_name = re.fullmatch(r"[\w-]+" if key == "calib" else r"\w[\w.-]*(/\w[\w.-]*)?", value)
         return value if is_name and not is_there(value) else path
+
+
+def _with_defaults(job: Matrix, defaults: Matrix) -> Iterator[Matrix]:
+    """A matrix for each of the job's commands, with the defaults that this command has a use for."""
+    commands = (defaults | job).get("command")
+    if commands is None:
+        yield defaults | job
+    for command in commands or ():
+        unused = REFUSED.get(_command(command), ())
+        yield {key: values for key, values in defaults.items() if key not in unused} | job | {"command": [command]}
+
+
+def _command(given: Placed | None) -> str:
+    return str(given[0]).strip().lower() if given else "export"
 
 
 def _known(value: str, names: Collection[str]) -> str | None:

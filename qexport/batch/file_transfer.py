@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy
 
+from qexport.bundle.manifest import MANIFEST
+from qexport.bundle.stored import StoredModel
 from qexport.checkpoints.source import Adapter, Source
 from qexport.data.reading import data_files
 from qexport.host.cache import Entry, digest, file_sha256
@@ -18,6 +20,12 @@ Files = dict[str, numpy.ndarray]
 
 def pack(folder: Path, paths: Iterable[Path]) -> Files:
     return {path.relative_to(folder).as_posix(): _mapped(path) for path in paths if path.is_file()}
+
+
+def pack_stored(folder: str) -> Files:
+    """A quantized model or a bundle, without whatever else lies in its folder."""
+    stored = StoredModel.open(folder)
+    return pack(stored.path, [stored.path / name for name in (MANIFEST, *stored.manifest.files)])
 
 
 def unpack(files: Files, folder: Path) -> None:

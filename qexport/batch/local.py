@@ -51,7 +51,7 @@ def next_job(waiting: list[Job], running: list[Job], quantized: Collection[int |
     """The first job that fits beside the running ones. One that fits nowhere runs alone."""
     free = memory - sum(job.memory_bytes for job in running)
     # A job whose model another is quantizing would hold its memory only to wait for the cache's lock.
-    under_way = {job.quantization for job in running if job.quantization not in quantized}
+    under_way = {job.quantization for job in running if job.quantization not in quantized} - {None}
     ready = (job for job in waiting if job.quantization not in under_way)
     return next((job for job in ready if not running or job.memory_bytes <= free), None)
 

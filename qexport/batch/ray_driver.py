@@ -1,4 +1,4 @@
-"""Ray's driver: one task for each quantization, then one for each of its jobs. Ray places and retries them."""
+"""Ray's driver: one task for each quantization, then one for each job. Ray places and retries them."""
 
 import functools
 import time
@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError
 
 from qexport.batch import ray_tasks
-from qexport.batch.file_transfer import Parcel, local_inputs, unpack
+from qexport.batch.file_transfer import Parcel, local_inputs, pack_stored, unpack
 from qexport.batch.jobs import Job
 from qexport.batch.summary import Finished, Send
 from qexport.bundle.describe import size
@@ -19,12 +19,12 @@ from qexport.bundle.manifest import AnyManifest
 from qexport.errors import InputError, QexportError
 from qexport.events import Event, Notice, Progress
 from qexport.host.isolation import new_log
-from qexport.host.versions import code_identity
-from qexport.plan.plan import Plan
+from qexport.plan.plan import CompilePlan, Plan
 
 RETRIES = 3
 MAX_TASK_CPUS = 4  # Ray gives a task as many threads as it declares CPUs
-QUANTIZING, EXPORTING = "Quantize on Ray", "Export on Ray"
+QUANTIZING = "Quantize on Ray"
+LAST_STAGES = {"export": "Export on Ray", "quantize": "Finish on Ray", "compile": "Compile on Ray"}
 
 
 def drive(jobs: list[Job], address: str, incoming: Path, send: Send) -> None:
@@ -44,13 +44,17 @@ class _Driver:
         self._nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         self._cpus = min([MAX_TASK_CPUS, *(node["CPU"] for node in self._nodes)])
         self._upload = functools.cache(lambda path: ray.put(Parcel.of_input(path)))
+        self._upload_stored = functools.cache(lambda folder: ray.put(pack_stored(folder)))
         self._tasks: dict[Any, tuple[str, list[Job]]] = {}  # by the reference to the result
         self._began = time.monotonic()
 
     def run(self, jobs: list[Job]) -> None:
         groups = defaultdict(list)
         for job in jobs:
-            groups[job.quantization].append(job)
+            if isinstance(job.plan, CompilePlan):
+                self._submit(LAST_STAGES[job.plan.command], [job], ray_tasks.compile_stored, job.plan)
+            else:
+                groups[job.quantization].append(job)
         for group in groups.values():
             # A bad evaluation text must not fail the jobs that only share the quantization.
             plan = min(group, key=lambda job: job.memory_bytes).checked_plan.model_copy(update={"eval_text": None})
@@ -63,9 +67,12 @@ class _Driver:
             except (RayError, QexportError, OSError) as error:
                 self._finish(group, _failure(error))
 
-    def _submit(self, stage: str, jobs: list[Job], function: Callable[..., Any], plan: Plan, *arguments: Any) -> None:
+    def _submit(
+        self, stage: str, jobs: list[Job], function: Callable[..., Any], plan: Plan | CompilePlan, *arguments: Any
+    ) -> None:
         try:
-            inputs = [self._upload(path) for path in local_inputs(plan).values()]
+            needed = ray_tasks.Installation.here(compiles=stage != QUANTIZING and plan.workload.compiles)
+            inputs = self._uploaded_inputs(plan)
         except (RayError, QexportError, OSError) as error:
             self._finish(jobs, _failure(error))
             return
@@ -73,23 +80,30 @@ class _Driver:
         task = ray.remote(
             num_cpus=self._cpus, memory=memory, max_retries=RETRIES, retry_exceptions=[ray_tasks.RetryableError]
         )(function)
-        self._tasks[task.remote(plan, code_identity(), *arguments, *inputs)] = stage, jobs
+        self._tasks[task.remote(needed, plan, *arguments, *inputs)] = stage, jobs
         self._tell(jobs, Progress(stage))
         if all(node.get("memory", 0) < memory for node in self._nodes):
             self._tell(jobs, Notice(f"No node has the {size(memory)} of memory that this needs. Ray waits for one."))
+
+    def _uploaded_inputs(self, plan: Plan | CompilePlan) -> list[Any]:
+        if isinstance(plan, CompilePlan):
+            return [self._upload_stored(plan.model)]
+        return [self._upload(path) for path in local_inputs(plan).values()]
 
     def _collect(self, stage: str, jobs: list[Job], reference: Any) -> None:
         result = ray.get(reference)
         self._tell(jobs, Progress(stage, finished=True))
         for job in jobs:
+            plan = job.checked_plan
             if stage == QUANTIZING:
-                self._submit(EXPORTING, [job], ray_tasks.export, job.checked_plan, reference)
-            else:
-                manifest, files = result
-                unpack(files, self._incoming / job.name)
-                # The node knew the inputs by its own paths.
-                fingerprint = job.checked_plan.fingerprint(manifest.model.weights_identity)
-                self._finish([job], manifest.model_copy(update={"fingerprint": fingerprint}))
+                self._submit(LAST_STAGES[plan.command], [job], ray_tasks.finish, plan, reference)
+                continue
+            manifest, files = result
+            unpack(files, self._incoming / job.name)
+            if isinstance(plan, Plan):  # the node knew the inputs by its own paths
+                fingerprint = plan.fingerprint(manifest.model.weights_identity)
+                manifest = manifest.model_copy(update={"fingerprint": fingerprint})
+            self._finish([job], manifest)
 
     def _finish(self, jobs: list[Job], outcome: AnyManifest | QexportError) -> None:
         self._tell(jobs, Finished(outcome, time.monotonic() - self._began))

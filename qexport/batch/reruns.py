@@ -6,12 +6,12 @@ from pathlib import Path
 from qexport.batch.jobs import Job
 from qexport.batch.summary import JobResult
 from qexport.bundle.float_model import remember_float_model
-from qexport.bundle.manifest import AnyManifest, read_any_manifest
+from qexport.bundle.manifest import AnyManifest, Manifest, read_any_manifest
 from qexport.bundle.publishing import check_output, edited_file, write_manifest
 from qexport.errors import InputError, QexportError
 from qexport.events import Listener, ignore
 from qexport.host.isolation import new_log, run_in_worker
-from qexport.plan.plan import Plan
+from qexport.plan.plan import CompilePlan, Plan
 
 
 def ready_to_publish(job: Job, folder: Path, manifest: AnyManifest) -> AnyManifest:
@@ -37,7 +37,8 @@ class Reruns:
                 _check_unedited(job, old)
                 weights = self._weights_identity(plan)
                 if self._is_up_to_date(old, plan, weights):
-                    remember_float_model(plan, weights)
+                    if isinstance(plan, Plan):
+                        remember_float_model(plan, weights)
                     return JobResult.of(job, old, status="up_to_date")
                 _check_nothing_is_lost(job, old, weights)
             check_output(Path(plan.out), force=True)
@@ -47,17 +48,22 @@ class Reruns:
             return JobResult.of(job, QexportError(str(error)))
         return None
 
-    def _weights_identity(self, plan: Plan) -> str:
+    def _weights_identity(self, plan: Plan | CompilePlan) -> str:
+        if isinstance(plan, CompilePlan):
+            return read_any_manifest(Path(plan.model)).model.weights_identity
         weights = f"{plan.source} {plan.adapter}"
         if weights not in self._identities:  # it reads the whole checkpoint
             self._identities[weights] = plan.weights_identity()
         return self._identities[weights]
 
-    def _is_up_to_date(self, manifest: AnyManifest, plan: Plan, weights_identity: str) -> bool:
-        if getattr(manifest, "verification", None):  # it serves a job that asks for less, too
+    def _is_up_to_date(self, manifest: AnyManifest, plan: Plan | CompilePlan, weights_identity: str) -> bool:
+        if _is_verified(manifest):  # it serves a job that asks for less, too
             plan = plan.model_copy(update={"verify": True})
-        is_whole = all(Path(plan.out, name).is_file() for name in manifest.files)
-        if not is_whole or manifest.fingerprint != plan.fingerprint(weights_identity):
+        if not all(Path(plan.out, name).is_file() for name in manifest.files):
+            return False
+        if isinstance(plan, CompilePlan):  # which calibrates nothing, so no better text could change its bundle
+            return manifest.fingerprint == plan.fingerprint()
+        if manifest.fingerprint != plan.fingerprint(weights_identity):
             return False
         if manifest.calibration.fallback_reason is None:
             return True
@@ -88,6 +94,11 @@ def _existing_manifest(job: Job) -> AnyManifest | None:
         return None
 
 
+def _is_verified(manifest: AnyManifest) -> bool:
+    """Whether it was made with `verify`, which for a quantized model only measures its quality."""
+    return (manifest.verification if isinstance(manifest, Manifest) else manifest.quality) is not None
+
+
 def _check_unedited(job: Job, old: AnyManifest) -> None:
     if name := edited_file(Path(job.checked_plan.out), old):
         raise _kept(job, f"its {name} was changed after the export")
@@ -95,8 +106,12 @@ def _check_unedited(job: Job, old: AnyManifest) -> None:
 
 def _check_nothing_is_lost(job: Job, old: AnyManifest, weights_identity: str) -> None:
     plan = job.checked_plan
-    if getattr(old, "verification", None) and not plan.verify:
+    if isinstance(old, Manifest) and plan.command == "quantize":
+        raise _kept(job, "it is compiled, and this job would replace it by a model that is only quantized")
+    if _is_verified(old) and not plan.verify:
         raise _kept(job, "it is verified, and this job would replace it by one that is not")
+    if old.quality and isinstance(plan, CompilePlan) and read_any_manifest(Path(plan.model)).quality is None:
+        raise _kept(job, "its quality was measured, and that of the model which this job compiles was not")
     if old.checksum is None:  # an earlier release wrote it, and did not say for which command
         return
     if old.batch is None:
@@ -107,6 +122,6 @@ def _check_nothing_is_lost(job: Job, old: AnyManifest, weights_identity: str) ->
 
 def _kept(job: Job, reason: str) -> InputError:
     return InputError(
-        f"The bundle {job.checked_plan.out} is kept, since {reason}. "
+        f"The folder {job.checked_plan.out} is kept, since {reason}. "
         "Move it, or replace it with --force or with `force: true` in the job."
     )

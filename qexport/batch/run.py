@@ -30,14 +30,14 @@ def export_batch(
     ray: str | None = None,
     listener: BatchListener | None = None,
 ) -> BatchSummary:
-    """Export every job of a batch file. A mistake in the file raises InputError; a job that fails is in the result."""
+    """Run every job of a batch file. A mistake in the file raises InputError; a job that fails is in the result."""
     return run_batch(plan_batch(file, out, verify=verify, force=force), jobs, ray, listener)
 
 
 def run_batch(
     batch: BatchPlan, jobs: int = 1, ray: str | None = None, listener: BatchListener | None = None
 ) -> BatchSummary:
-    _check_request(jobs, ray)
+    _check_request(batch, jobs, ray)
     check_summary(Path(batch.out))
     began = time.monotonic()
     results = {job.name: JobResult(name=job.name, status="unfinished", settings=job.settings) for job in batch.jobs}
@@ -70,13 +70,13 @@ def run_batch(
         return save()
 
 
-def _check_request(jobs: int, ray: str | None) -> None:
+def _check_request(batch: BatchPlan, jobs: int, ray: str | None) -> None:
     if not isinstance(jobs, int) or jobs < 1:
         raise InputError(f"--jobs is {jobs!r}. Give a whole number, 1 or more.")
     if ray is not None and jobs > 1:
         raise InputError("--jobs applies to this machine, and with --ray the cluster decides. Drop one of them.")
-    sdk.check_host()
-    sdk.library_folder()
+    if any(job.settings.command != "quantize" for job in batch.jobs):
+        sdk.check_compiler()
     if ray is not None:
         check_ray(ray)
 

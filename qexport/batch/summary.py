@@ -9,13 +9,12 @@ from typing import Any, Literal, Self
 
 from pydantic import SerializerFunctionWrapHandler, ValidationError, model_serializer
 
-from qexport.batch.jobs import Job
-from qexport.bundle.manifest import PROGRAM, AnyManifest, Quality
+from qexport.batch.jobs import Job, JobSettings
+from qexport.bundle.manifest import PROGRAM, QUANTIZED, AnyManifest, Manifest, Quality
 from qexport.errors import GateError, InputError, QexportError
 from qexport.events import Event
 from qexport.files.schema import Record
 from qexport.host.redaction import redacted
-from qexport.plan.options import ExportOptions
 
 FORMAT_VERSION = 1
 SUMMARY = "summary.json"
@@ -26,13 +25,13 @@ Status = Literal["exported", "up_to_date", "failed", "unfinished"]
 class JobResult(Record):
     name: str
     status: Status
-    settings: ExportOptions
-    bundle: str | None = None
+    settings: JobSettings
+    bundle: str | None = None  # or the folder of a quantized model
     error: str | None = None
     error_kind: str | None = None
     figures: dict[str, Any] | None = None  # of a failed gate
     log: str | None = None
-    size_bytes: int | None = None  # of model.pte
+    size_bytes: int | None = None  # of model.pte, or of a quantized model's quantized.safetensors
     seconds: float = 0  # in this run
     quality: Quality | None = None
     notes: tuple[str, ...] = ()
@@ -46,7 +45,8 @@ class JobResult(Record):
             figures = outcome.figures if isinstance(outcome, GateError) else None
             failure = {"error": str(outcome), "error_kind": outcome.kind, "figures": figures, "log": log}
             return cls.model_validate(common | failure | {"status": "failed"})
-        bundle = {"status": status, "bundle": job.settings.out, "size_bytes": outcome.files[PROGRAM].bytes}
+        file = outcome.files[PROGRAM if isinstance(outcome, Manifest) else QUANTIZED]
+        bundle = {"status": status, "bundle": job.settings.out, "size_bytes": file.bytes}
         report = {"quality": outcome.quality, "notes": outcome.notes, "warnings": outcome.warnings}
         return cls.model_validate(common | bundle | report)
 

@@ -32,11 +32,11 @@ def batch(
     jobs: Annotated[int, Option(min=1, help="Jobs to run at once, as far as memory allows.")] = 1,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto.")] = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Skip every job's emulator and quality checks.")] = False,
-    force: Annotated[bool, Option("--force", help="Export every job again, over edited bundles too.")] = False,
+    force: Annotated[bool, Option("--force", help="Run every job again, over edited bundles too.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the jobs and the work they share.")] = False,
     as_json: output.JsonFlag = False,
 ) -> None:
-    """Export a matrix of models and chips. A rerun does only what is missing or has changed."""
+    """Export, quantize or compile a matrix of models and chips. A rerun does only what is missing or has changed."""
     if not output.out.is_terminal:
         output.out.width = LOG_WIDTH
     plan = plan_batch(file, out, verify=not no_verify, force=force)
@@ -54,9 +54,8 @@ def batch(
 
 
 def _print_plan(plan: BatchPlan) -> None:
-    output.print_table(
-        ("Job", "Chip", "Recipe", "Quantization", "File", "Decode", "Memory", "Time"), map(_planned_row, plan.jobs)
-    )
+    headers = "Job", "Command", "Chip", "Recipe", "Quantization", "File", "Decode", "Memory", "Time"
+    output.print_table(headers, map(_planned_row, plan.jobs))
     totals = f"Jobs: {len(plan.jobs)}. Quantizations: {plan.quantizations}. Out: {last_name(plan.out)}"
     output.out.print("\nDecode is predicted, and each time is for this host's CPU and an empty cache.", soft_wrap=True)
     output.out.print(totals, soft_wrap=True)
@@ -69,10 +68,10 @@ def _print_plan(plan: BatchPlan) -> None:
 
 def _planned_row(job: Job) -> tuple[object, ...]:
     if job.plan is None:
-        return job.name, job.settings.soc, last_name(job.settings.recipe or ""), "will fail"
+        return job.name, job.settings.command, job.settings.soc, last_name(job.settings.recipe or ""), "will fail"
     estimates, decode = job.plan.estimates, f"{job.plan.speed.decode_tokens_per_second:,.0f} tokens/s"
     costs = size(estimates.file_bytes), decode, size(job.memory_bytes), duration(estimates.seconds)
-    return job.name, job.plan.soc, job.plan.recipe, job.quantization, *costs
+    return job.name, job.plan.command, job.plan.soc, job.plan.recipe, job.quantization or "stored", *costs
 
 
 def _print_summary(summary: BatchSummary) -> None:

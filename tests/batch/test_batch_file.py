@@ -14,13 +14,16 @@ import qexport
 from qexport.batch.file import BatchFile
 from qexport.batch.file_transfer import Parcel, local_inputs, with_inputs
 from qexport.batch.local import next_job
+from qexport.batch.ray_tasks import Installation
 from qexport.data.folders import CALIBRATION
 from qexport.data.reading import read_data
+from qexport.host.sdk import qnn_version
 from qexport.plan.options import ExportOptions
 
 from support.inprocess import as_process, run
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/batch-format-1.yaml"
+STORED = FIXTURE.parent / "bundles-0.2.0/gemma4-SM8550-hybrid"
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("batch-*.yaml"))
 TINY = 'model: "./tiny [modèle]"'
 
@@ -147,6 +150,96 @@ def test_a_wrong_layout_is_refused(write, text, message):
         qexport.plan_batch(write(text))
 
 
+def test_each_command_takes_the_defaults_that_it_has_a_use_for(write, capsys, tmp_path):
+    shutil.copytree(STORED, tmp_path / "smollm2_135m")  # to compile, a short name is a folder too
+    file = write(f"""\
+defaults: {{{TINY}, soc: SM8550, context: 32, recipe: [16a8w, 16a4w_block], shards: 2}}
+jobs:
+  - command: [export, Quantize]
+  - {{command: compile, model: smollm2_135m, soc: [SM8650, SM8750], mode: kv}}
+""")
+    batch = qexport.plan_batch(file, tmp_path / "out")
+    found = {
+        job.name: (job.plan.command, job.quantization, job.plan.context, len(job.plan.shards)) for job in batch.jobs
+    }
+    assert found == {
+        "tiny-modèle-SM8550-16a8w-hybrid": ("export", 1, 32, 2),
+        "tiny-modèle-SM8550-16a4w_block-hybrid": ("export", 2, 32, 2),
+        "tiny-modèle-16a8w-quantized": ("quantize", 1, 32, 1),
+        "tiny-modèle-16a4w_block-quantized": ("quantize", 2, 32, 1),
+        "gemma4_text-SM8650-16a4w_block-kv": ("compile", None, 64, 2),
+        "gemma4_text-SM8750-16a4w_block-kv": ("compile", None, 64, 2),
+    }
+    *_, first, second = batch.jobs
+    assert next_job([second], [first], set(), first.memory_bytes + second.memory_bytes) is second
+
+    table, document = (run(capsys, "batch", file, "--dry-run", *flags).out for flags in ([], ["--json"]))
+    assert re.search("kv +compile +SM8750 +16a4w_block +stored ", table) and "Jobs: 6. Quantizations: 2." in table
+    shown = json.loads(document)["jobs"][-1]
+    assert shown["plan"]["model"] == "smollm2_135m" and shown["plan"]["model_identity"]
+    assert shown["settings"]["mode"] == "kv" and "context" not in shown["settings"]
+    assert tmp_path.name not in table + document
+
+
+def test_the_mistakes_of_the_halves_have_their_lines(write, tmp_path):
+    for name in ("stored", "out/first", "out/own"):
+        shutil.copytree(STORED, tmp_path / name)
+    file = write(f"""\
+defaults: {{command: compile, model: stored, soc: SM8550, context: 64}}
+jobs:
+  - {{recipe: auto, calib: absent.txt}}
+  - {{command: quantize, {TINY}, shards: 99}}
+  - {{model: later, soc: SM9999}}
+  - {{{TINY}}}
+  - {{soc: SM8450, prefill: 64}}
+  - {{command: link}}
+  - {{max_size: 1 KB}}
+  - {{command: quantize, {TINY}, out: first}}
+  - {{model: out/first}}
+  - {{model: out/own, out: own}}
+""")
+    with pytest.raises(qexport.InputError) as raised:
+        qexport.plan_batch(file, tmp_path / "out")
+    expected = [
+        "line 3, job 1, recipe: recipe is an option of quantize and export",
+        "line 3, job 1, calib: calib is an option of quantize and export",
+        "line 4, job 2, shards: shards is an option of compile and export",
+        "line 5, job 3, model: The folder .*later does not exist.*`command: export`",
+        "line 5, job 3, soc: The SoC 'SM9999'",
+        "line 6, job 4, model: .* is not a bundle",
+        "line 7, job 5, soc: SM8450 .* cannot run this model",
+        "line 7, job 5, prefill: The prefill 64",
+        "line 8, job 6, command: command is 'link'",
+        "line 9, job 7, max_size: .*The job is gemma4_text-SM8550-16a4w_block-hybrid",
+        "line 11, job 9, model: A job of this batch writes .*first",
+        "line 12, job 10, model: A job of this batch writes .*own",
+    ]
+    assert [text for text in expected if not re.search(text, str(raised.value))] == []
+    assert len(str(raised.value).splitlines()) == len(expected)
+
+
+def test_a_damaged_folder_fails_only_its_job(write, tmp_path):
+    for name in ("whole", "cut"):
+        shutil.copytree(STORED, tmp_path / name)
+    (tmp_path / "cut/quantized.safetensors").write_bytes(b"")
+    whole, cut = qexport.plan_batch(write("jobs: [{command: compile, model: [whole, cut], soc: SM8650}]")).jobs
+    assert whole.plan and "does not match its checksum" in cut.error
+    assert (whole.name, cut.name) == tuple(f"gemma4_text-SM8650-16a4w_block-hybrid-{end}" for end in ("whole", "cut"))
+
+
+def test_a_node_needs_the_same_compiler_only_to_compile(tmp_path, monkeypatch):
+    quantizing, compiling = Installation.here(compiles=False), Installation.here(compiles=True)
+    compiling.check_node()
+    with pytest.raises(qexport.InputError, match="other code or libraries"):
+        quantizing._replace(code="other").check_node()
+    with pytest.raises(qexport.InputError, match=f"another QNN or ExecuTorch.*{qnn_version()}"):
+        compiling._replace(compiler="other").check_node()
+    monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))  # which holds no QNN
+    quantizing.check_node()
+    with pytest.raises(qexport.InputError, match=r"The node .* cannot compile\. The QNN library"):
+        compiling.check_node()
+
+
 def test_the_current_folder_plays_no_part(write, tmp_path, monkeypatch):
     file = write("jobs: [{model: elsewhere, soc: SM8550}]")
     shutil.copytree(tmp_path / "tiny [modèle]", tmp_path / "cwd/elsewhere")
@@ -167,6 +260,8 @@ def test_models_of_one_name_get_folders_of_their_own(write, tmp_path):
     plan = qexport.plan_batch(write("jobs: [{model: [a/run/final, b/run/final, c/other/final], soc: SM8550}]"))
     assert len({job.name for job in plan.jobs}) == 3
     assert all(re.fullmatch("final-SM8550-16a4w_block-hybrid-[0-9a-f]{8}", job.name) for job in plan.jobs)
+    flagged = qexport.plan_batch(tmp_path / "batch.yaml", verify=False, force=True)
+    assert [job.name for job in flagged.jobs] == [job.name for job in plan.jobs]
 
 
 @pytest.mark.slow
@@ -181,7 +276,9 @@ def test_a_dry_run_lists_the_jobs_and_writes_nothing(write, clean, capsys, tmp_p
     arguments = "batch", write(without_data), "--out", tmp_path / "[red]out", "--dry-run"
     table, document = run(capsys, *arguments).out, run(capsys, *arguments, "--json").out
     assert "Jobs: 9. Quantizations: 4. Out: [red]out" in table
-    assert re.search(r"flagship +SM\d+ +16a4w_block +2 +[\d.]+ MB +[\d,]+ tokens/s +[\d.]+ .B +\d+ (s|min)", table)
+    assert re.search(
+        r"flagship +export +SM\d+ +16a4w_block +2 +[\d.]+ MB +[\d,]+ tokens/s +[\d.]+ .B +\d+ (s|min)", table
+    )
     jobs = json.loads(document)["jobs"]
     notes = [f"Note: {job['name']}: {note}" for job in jobs for note in job["plan"]["notes"]]
     assert notes and set(notes) <= set(table.splitlines())

@@ -54,16 +54,36 @@ def stop_at_work(name, event):
         raise WorkBeganError
 
 
+def change_job(file, **changes):
+    """None removes a key."""
+    job = json.loads(file.read_text())["jobs"][0] | changes
+    file.write_text(json.dumps({"jobs": [{key: value for key, value in job.items() if value is not None}]}))
+
+
+@pytest.fixture(params=["export", "quantize", "compile"])
+def any_file(request, file):
+    change_job(file, command=request.param)
+    if request.param == "compile":
+        stored = shutil.copytree(FIXTURE, file.parent / "stored")
+        change_job(file, model=str(stored), context=None, calib_tokens=None)
+    return file
+
+
 def earlier_bundle(file, verified=False, **changes):
     """As the file's job would have left it, but for the changes."""
     plan = qexport.plan_batch(file, file.parent).jobs[0].plan.model_copy(update={"verify": verified})
     folder, stored = shutil.copytree(FIXTURE, file.parent / "job"), read_manifest(FIXTURE)
     own = {
-        "fingerprint": plan.fingerprint(plan.weights_identity()),
-        "verification": stored.verification if verified else None,
+        "fingerprint": plan.fingerprint() if plan.command == "compile" else plan.fingerprint(plan.weights_identity()),
         "calibration": stored.calibration.model_copy(update={"fallback_reason": None}),
         "batch": file.name,
     }
+    if plan.command == "quantize":
+        (folder / "model.pte").unlink()
+        own["files"] = {name: record for name, record in stored.files.items() if name != "model.pte"}
+        stored = stored.quantized()
+    if not verified:
+        own["quality" if plan.command == "quantize" else "verification"] = None
     write_manifest(folder, stored.model_copy(update=own | changes))
     return folder
 
@@ -87,8 +107,8 @@ def edit(file):
         ),
     ],
 )
-def test_a_bundle_that_would_be_lost_is_kept_unless_forced(file, tmp_path, changes, edited, reason):
-    folder = earlier_bundle(file, **changes)
+def test_a_bundle_that_would_be_lost_is_kept_unless_forced(any_file, tmp_path, changes, edited, reason):
+    folder = earlier_bundle(file := any_file, **changes)
     if edited:
         edit(folder / edited)
     before = {path: path.read_bytes() for path in folder.iterdir()}
@@ -99,17 +119,52 @@ def test_a_bundle_that_would_be_lost_is_kept_unless_forced(file, tmp_path, chang
         qexport.export_batch(file, tmp_path, force=True, listener=stop_at_work)
 
 
-def test_a_verified_bundle_serves_a_job_without_verification(file, tmp_path):
-    folder = earlier_bundle(file, verified=True)
+def test_a_verified_bundle_serves_a_job_without_verification(any_file, tmp_path):
+    folder = earlier_bundle(file := any_file, verified=True)
     (job,) = qexport.export_batch(file, tmp_path, listener=stop_at_work).jobs
     assert (job.status, job.bundle) == ("up_to_date", str(folder))
     saved = json.loads((tmp_path / "summary.json").read_bytes())["jobs"][0]
-    assert (saved["bundle"], saved["settings"]["model"]) == ("job", "tiny [modèle]")
+    model = "stored" if job.settings.command == "compile" else "tiny [modèle]"
+    assert (saved["bundle"], saved["settings"]["model"]) == ("job", model)
+    main_file = "quantized.safetensors" if job.settings.command == "quantize" else "model.pte"
+    assert saved["size_bytes"] == (folder / main_file).stat().st_size
 
 
-@pytest.mark.parametrize(("changes", "missing"), [({"fingerprint": "other"}, "absent"), ({}, "model.pte")])
-def test_a_stale_or_incomplete_bundle_of_the_batch_is_made_again(file, tmp_path, changes, missing):
-    (earlier_bundle(file, **changes) / missing).unlink(missing_ok=True)
+def test_a_bundle_is_not_replaced_by_a_quantized_model(file, tmp_path):
+    earlier_bundle(file)
+    change_job(file, command="quantize")
+    (job,) = qexport.export_batch(file, tmp_path, listener=stop_at_work).failed
+    assert "only quantized" in job.error
+
+
+@pytest.mark.parametrize("any_file", ["compile"], indirect=True)
+def test_a_compile_job_follows_its_folder(any_file, tmp_path, monkeypatch):
+    def rerun():
+        return qexport.export_batch(any_file, tmp_path, listener=stop_at_work).jobs[0]
+
+    source = read_manifest(FIXTURE)
+    earlier_bundle(any_file, calibration=source.calibration.model_copy(update={"fallback_reason": "offline"}))
+    local_wikitext(tmp_path, monkeypatch, [{"page": prose()}])
+    assert rerun().status == "up_to_date"
+    write_manifest(tmp_path / "stored", source.model_copy(update={"quality": None}))
+    assert "its quality was measured" in rerun().error
+    write_manifest(tmp_path / "stored", source.model_copy(update={"fingerprint": "other"}))
+    with pytest.raises(WorkBeganError):
+        rerun()
+
+
+def test_only_a_batch_that_compiles_needs_qnn(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))  # which holds no QNN
+    with pytest.raises(qexport.InputError, match="The QNN library"):
+        qexport.export_batch(file, tmp_path)
+    change_job(file, command="quantize")
+    earlier_bundle(file)
+    assert qexport.export_batch(file, tmp_path).jobs[0].status == "up_to_date"
+
+
+@pytest.mark.parametrize(("changes", "missing"), [({"fingerprint": "other"}, "absent"), ({}, "tokenizer.json")])
+def test_a_stale_or_incomplete_bundle_of_the_batch_is_made_again(any_file, tmp_path, changes, missing):
+    (earlier_bundle(file := any_file, **changes) / missing).unlink(missing_ok=True)
     with pytest.raises(WorkBeganError):
         qexport.export_batch(file, tmp_path, listener=stop_at_work)
 

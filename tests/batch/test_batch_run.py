@@ -24,8 +24,11 @@ from support.processes import cache_with_templates, have_ended, heed_ctrl_c, wai
 pytestmark = pytest.mark.xdist_group("batch")
 FIRST, SECOND = (f"tiny-modèle-{soc}-16a4w_block-kv" for soc in ("SM8550", "SM8750"))
 NAN, CUT = (f"{name}-SM8550-16a4w_block-kv" for name in ("nan", "cut"))
-DEFAULTS = {"mode": "kv", "context": 64, "calib": "prose.txt", "calib_tokens": 256, "eval_tokens": 64, "soc": "SM8550"}
+DEFAULTS = {"mode": "kv", "context": 64, "calib": "texts", "calib_tokens": 256, "eval_tokens": 64, "soc": "SM8550"}
 MATRIX = {"model": "tiny [modèle]", "soc": ["SM8550", "SM8750"]}
+QUANTIZED, COMPILED = "tiny-modèle-16a4w_block-quantized", "tiny-SM8650-16a4w_block-kv"
+HALVES = {"command": "quantize", "model": MATRIX["model"]}, {"command": "compile", "model": "stored", "soc": "SM8650"}
+WRITTEN = FIRST, SECOND, QUANTIZED, COMPILED
 
 # `ray start` always runs an API server, which asks the clouds' metadata addresses and sends a report even with the
 # dashboard and usage statistics off. Tasks do not need that server, so these nodes start without it.
@@ -101,7 +104,9 @@ def stages_until(process, last):
 def project(tmp_path_factory, checkpoint, tiny_options):
     folder = tmp_path_factory.mktemp("batch") / "my [bold] projèt"
     shutil.copytree(checkpoint, folder / checkpoint.name)
-    shutil.copy(tiny_options["calib"], folder)
+    (folder / "texts").mkdir()
+    shutil.copy(tiny_options["calib"], folder / "texts")
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/bundle-format-1", folder / "stored")
     model = make_model()
     model.model.layers[1].mlp.up_proj.weight.data[3, 5] = float("nan")
     save_checkpoint(folder / "nan", model)
@@ -111,7 +116,7 @@ def project(tmp_path_factory, checkpoint, tiny_options):
 
 @pytest.fixture(scope="module")
 def local_run(project, cli):
-    file = write_batch(project, "all", {"model": ["nan", "cut"]}, MATRIX)
+    file = write_batch(project, "all", {"model": ["nan", "cut"]}, MATRIX, *HALVES)
     return cli("batch", file, "--out", project / "local", "--no-verify", "--jobs", 2, "--json")
 
 
@@ -119,15 +124,18 @@ def local_run(project, cli):
 def test_a_matrix_quantizes_once_and_broken_checkpoints_fail_alone(project, local_run):
     out = project / "local"
     assert local_run.returncode == 1, local_run.stderr
-    assert statuses(out) == {NAN: "failed", CUT: "failed", FIRST: "exported", SECOND: "exported"}
-    assert contents(out) == {FIRST, SECOND, "summary.json"}
+    assert statuses(out) == {NAN: "failed", CUT: "failed"} | dict.fromkeys(WRITTEN, "exported")
+    assert contents(out) == {*WRITTEN, "summary.json"}
     assert f"{NAN}: The tensor model.layers.1.mlp.up_proj.weight holds NaN" in local_run.stderr
     assert f"{FIRST}: Quantize\n" in local_run.stderr
-    assert f"{SECOND}: Quantize (cached)\n" in local_run.stderr
+    assert all(f"{name}: Quantize (cached)\n" in local_run.stderr for name in (SECOND, QUANTIZED))
+    weights = {name: qexport.Quantized.open(out / name).manifest.files["quantized.safetensors"] for name in WRITTEN}
+    assert weights[QUANTIZED] == weights[FIRST] and not (out / QUANTIZED / "model.pte").exists()
+    assert qexport.Bundle.open(out / COMPILED).manifest.settings.soc == "SM8650"
 
     summary = json.loads(local_run.stdout)
     assert summary == json.loads((out / "summary.json").read_bytes())
-    nan, cut, _, second = summary["jobs"]
+    nan, cut, _, second, *_ = summary["jobs"]
     assert NAN in summary["error"]["message"] and nan["error_kind"] == "input"
     assert "NaN" in (cache_root() / nan["log"]).read_text()
     assert "model.safetensors is truncated" in cut["error"] and f"{project}/cut/model.safetensors" in local_run.stderr
@@ -139,11 +147,11 @@ def test_a_matrix_quantizes_once_and_broken_checkpoints_fail_alone(project, loca
 def test_a_rerun_redoes_only_what_changed(project, local_run, tmp_path, capfd):
     out = shutil.copytree(project / "local", tmp_path / "out")
     before, surroundings = stamps(out), (dict(os.environ), list(logging.root.handlers))
-    summary = qexport.export_batch(write_batch(project, "same", MATRIX), out, verify=False)
-    assert [job.status for job in summary.jobs] == ["up_to_date", "up_to_date"]
+    summary = qexport.export_batch(write_batch(project, "same", MATRIX, *HALVES), out, verify=False)
+    assert [job.status for job in summary.jobs] == ["up_to_date"] * 4
     assert stamps(out) == before
 
-    text = shutil.copy(project / "prose.txt", project / "edited.txt")
+    text = shutil.copy(project / "texts/prose.txt", project / "edited.txt")
     text.write_text("A" + text.read_text(encoding="utf-8")[1:], encoding="utf-8")
     changed = write_batch(
         project, "changed", MATRIX | {"soc": "SM8550"}, MATRIX | {"soc": "SM8750", "calib": text.name}
@@ -234,8 +242,8 @@ def test_ray_gives_the_bundles_of_a_local_run(project, local_run, common_folder,
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", os.urandom(16).hex())
-    out, model = tmp_path / "out", project / MATRIX["model"]
-    file = write_batch(project, "ray", MATRIX, {"model": "nan"})
+    out = tmp_path / "out"
+    file = write_batch(project, "ray", MATRIX, {"model": "nan"}, *HALVES)
     caches = [cache_with_templates(tmp_path / name, common_folder) for name in ("head", "second")]
     with ExitStack() as stack:
         temporary = stack.enter_context(TemporaryDirectory())  # short, since it holds sockets
@@ -245,20 +253,21 @@ def test_ray_gives_the_bundles_of_a_local_run(project, local_run, common_folder,
         batch = stack.enter_context(started(file, "--out", out, "--no-verify", "--ray", address))
 
         stages_until(batch, "Quantize on Ray")
-        hidden = model.rename(tmp_path / "hidden")  # as on a node that does not share the disk
-        stack.callback(hidden.rename, model)
+        for name in (MATRIX["model"], "texts/prose.txt", "stored"):  # as on a node that does not share the disk
+            stack.callback((project / name).rename(tmp_path / Path(name).name).rename, project / name)
         stages_until(batch, "Export on Ray")
         worker, *_ = wait_for(lambda: workers_of(second) + workers_of(head))
         worker.parent().kill()
         assert batch.wait(400) == 1, batch.stderr.read()
         assert f"{NAN}: The tensor model.layers.1.mlp.up_proj.weight holds NaN" in batch.stderr.read()
 
-    assert statuses(out) == {FIRST: "exported", SECOND: "exported", NAN: "failed"}
+    assert statuses(out) == {NAN: "failed"} | dict.fromkeys(WRITTEN, "exported")
     assert json.loads((out / "summary.json").read_bytes())["jobs"][2]["error_kind"] == "input"
-    assert contents(out) == {FIRST, SECOND, "summary.json"}
-    assert all(list(Path(cache).glob("stages/input/*/model.safetensors")) for cache in caches)
-    for name in (FIRST, SECOND):
-        remote, local = (qexport.Bundle.open(folder / name).manifest for folder in (out, project / "local"))
+    assert contents(out) == {*WRITTEN, "summary.json"}
+    for sent in ("model.safetensors", "texts/prose.txt"):
+        assert all(list(Path(cache).glob(f"stages/input/*/{sent}")) for cache in caches)
+    for name in WRITTEN:
+        remote, local = (qexport.Quantized.open(folder / name).manifest for folder in (out, project / "local"))
         assert "Quantize" not in remote.seconds
         varying = {
             "seconds": True,
