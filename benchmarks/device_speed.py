@@ -24,7 +24,7 @@ from pathlib import Path
 
 import qexport
 from qexport.plan.speed import LOOKAHEAD_TOKENS, speed_table
-from qexport.runners.target import DECODE, PREFILL
+from qexport.runners.records import DECODE, PREFILL
 
 PEER = [sys.executable, Path(__file__).with_name("executorch_exporter.py")]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,12 +13,12 @@ from types import SimpleNamespace
 
 from qexport.checkpoints.loading import load_model
 from qexport.checkpoints.source import locate
-from qexport.htp.interface import Interface
+from qexport.htp.call_shapes import Lookahead, Method
 from qexport.inference.lookahead import continue_with_lookahead
 from qexport.inference.session import RunnerSession
 from qexport.models.sections import Decoder
 from qexport.quantized.encodings import Encoding
-from qexport.runners.target import DECODE, PREFILL, Lookahead, Method
+from qexport.runners.records import DECODE, PREFILL
 from qexport.tokenizer.tokenizer import Tokenizer
 
 SHAPES = ["4,3,4", "5,3,3", "8,2,8", "8,3,8", "5,5,3"]
@@ -43,7 +43,7 @@ def tokens_per_call(call, model, tokenizer, shape):
     methods = [Method(DECODE, shape.tokens, CONTEXT), Method(PREFILL, 64, CONTEXT)]
     for prompt in map(tokenizer.prompt, PROMPTS):
         calls.clear()
-        session = RunnerSession(counted, Interface(model, methods, lookahead=shape))
+        session = RunnerSession(counted, model, methods, shape)
         text = [*prompt, int(session.feed(prompt)[-1].argmax())]
         tokens = continue_with_lookahead(session, shape, text, lambda logits: int(logits.argmax()))
         for token in itertools.islice(tokens, ANSWER_TOKENS):

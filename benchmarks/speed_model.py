@@ -15,9 +15,11 @@ import yaml
 from scipy.optimize import least_squares
 
 from qexport.checkpoints.architecture import Architecture, read_architecture
+from qexport.htp.call_shapes import Method
 from qexport.plan.costs import Rates, call_microseconds
 from qexport.quant_recipes.recipe import Recipe
-from qexport.runners.target import DECODE, Method, Target
+from qexport.runners.records import DECODE
+from qexport.runners.target import Target
 
 START = {"byte": 20, "block_weight": 12, "score": 2000}
 START |= {"weight_per_token": 0.1, "score_per_token": 100, "output_per_token": 50}

@@ -9,6 +9,7 @@ import pytest
 import typer
 import yaml
 
+from qexport.batch.chips import chip_names
 from qexport.batch.file import BatchFile
 from qexport.commands.app import COMMANDS, app
 from qexport.commands.dispatch import dispatch
@@ -60,8 +61,7 @@ def check_options(**values):
     """What a plan checks without looking at the model or the data."""
     options = ExportOptions.checked(**values)
     check_command(options, Checks(stop_at_first=True))
-    for name in options.soc.split(","):
-        find_soc(name)
+    find_soc(options.soc)
     if options.recipe:
         find_recipe(options.recipe)
 
@@ -73,7 +73,9 @@ def parse(monkeypatch):
     def invoke(command, context):
         if command.name in ("export", "quantize", "compile"):
             given = {key for key in context.params if context.get_parameter_source(key).name != "DEFAULT"}
-            check_options(command=command.name, **{key: context.params[key] for key in given - {"dry_run", "as_json"}})
+            values = {key: context.params[key] for key in given - {"dry_run", "as_json"}}
+            for soc in chip_names(values["soc"]) if "soc" in values else [None]:
+                check_options(**values | {"command": command.name, "soc": soc})
 
     monkeypatch.setattr(SingleValueCommand, "invoke", invoke)
     monkeypatch.chdir(ROOT)
@@ -95,7 +97,7 @@ def test_the_commands_parse(path, parse):
         "qexport generate bundle --max-token 3",
         "qexport generate bundle --backend phone",
         "qexport smollm2_135m --soc SM8550 --mode hybird",
-        "qexport smollm2_135m --soc SM8551",
+        "qexport smollm2_135m --soc SM8550,SM8551",
         "qexport smollm2_135m --soc SM8550 --recipe 16a3w",
         "uv run qexport compile folder --soc SM8550 --recipe auto",
         "adb logcat -d | qexport explain --log -",
