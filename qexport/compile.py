@@ -9,7 +9,7 @@ from qexport import upgrade
 from qexport.bundle.local_paths import clean_tokenizer_configs
 from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, TEMPLATES, ExportSettings, Manifest, QuantizedManifest
 from qexport.bundle.publishing import seal
-from qexport.bundle.size_check import check_size
+from qexport.bundle.size_check import check_size, tokenizer_bytes
 from qexport.bundle.stored import StoredModel
 from qexport.errors import InputError
 from qexport.events import Advance, Listener
@@ -66,7 +66,7 @@ class SecondHalf:
 
         self._setup, self._warnings, self._tokens = stages.run("Check the tokenizer", ship)
         clean_tokenizer_configs(self._shipped)
-        self.tokenizer_bytes = sum(path.stat().st_size for path in self._shipped.rglob("*") if path.is_file())
+        self.tokenizer_bytes = tokenizer_bytes(self._setup, self._shipped)
 
     def file_bytes(self, plan: BundlePlan, weights: Path) -> int:
         compiler, program = self._program(plan, weights)

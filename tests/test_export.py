@@ -77,8 +77,8 @@ def test_the_readmes_snippet_writes_a_tokenized_prompt(bundle, tmp_path):
 
 
 def device_files(bundle):
-    for_the_host = ("README.md", "manifest.json", QUANTIZED, "templates.json")
-    return {path.name: path.stat().st_size for path in bundle.path.iterdir() if path.name not in for_the_host}
+    names = ("model.pte", *bundle.manifest.runner.device_files(bundle.manifest.files))
+    return {name: (bundle.path / name).stat().st_size for name in names}
 
 
 def test_a_bundle_one_byte_over_its_budget_exits_3(capsys, bundle, checkpoint, tiny_options, tmp_path):

@@ -1,11 +1,11 @@
 """Local paths that a checkpoint's own settings would carry into a bundle."""
 
 import json
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 PATH_KEYS = ("_file", "_path", "_dir", "_folder")  # how transformers and trainers end the name of a path
-RELATIVE = ("./", "../", "~/")
+RELATIVE = ("./", "../", "~/", ".\\", "..\\", "~\\")
 TEXT_KEYS = ("_token", "_tokens", "_template", "added_tokens_decoder")
 
 
@@ -33,6 +33,8 @@ def clean_tokenizer_configs(folder: Path) -> None:
 def _names_a_place(key: str, value: Any) -> bool:
     if isinstance(value, list):
         return any(_names_a_place(key, item) for item in value)
-    return isinstance(value, str) and (
-        key.endswith(PATH_KEYS) or Path(value).is_absolute() or value.startswith(RELATIVE)
-    )
+    if not isinstance(value, str):
+        return False
+    # A checkpoint may have been saved on another system.
+    absolute = PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute()
+    return absolute or key.endswith(PATH_KEYS) or value.startswith(RELATIVE)

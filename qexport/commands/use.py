@@ -80,7 +80,7 @@ def chat(
     adapter: AdapterOption = None,
     as_json: output.JsonFlag = False,
 ) -> None:
-    """Hold a conversation with a bundle, a line a turn. Ctrl-D ends it."""
+    """Hold a conversation with a bundle, a line a turn. Ctrl-D ends it (on Windows, Ctrl-Z and Enter)."""
     stream = AnswerStream(shows_text=not as_json)
 
     def turns() -> Iterator[str]:

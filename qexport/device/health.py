@@ -6,6 +6,7 @@ import shlex
 import shutil
 from functools import partial
 from importlib import metadata
+from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 
@@ -30,6 +31,11 @@ BUNDLED_QNN = "Unset QNN_SDK_ROOT, and run `pip install --force-reinstall --no-d
 
 def doctor(*, listener: Listener = ignore) -> list[Check]:
     """Every check, in order. A warning does not stand in the way of an export."""
+    try:
+        sdk.check_host()
+    except QexportError as error:
+        works = "`quantize`, `generate`, `chat` and `eval`" if find_spec("torch") else "Commands that need no PyTorch"
+        return [doubtful("Platform", f"{works} work here.", str(error)), _packages(), _memory(), _disk(), _adb()]
     needed = [_platform(), _packages(), _libraries()]
     if blocker := next((check for check in needed if check.status == "failed"), None):
         probe = doubtful("Compiler", "Not tried.", f"Mend the failure under {blocker.name} first.")
@@ -40,10 +46,6 @@ def doctor(*, listener: Listener = ignore) -> list[Check]:
 
 
 def _platform() -> Check:
-    try:
-        sdk.check_host()
-    except QexportError as error:
-        return failed("Platform", str(error), None)
     return passed("Platform", f"Linux x86-64, {' '.join(platform.libc_ver())}, Python {platform.python_version()}")
 
 

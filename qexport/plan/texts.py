@@ -91,7 +91,7 @@ def _commit(source: HubData) -> str | None:
 
 
 def is_task_file(name: str) -> bool:
-    return name.lower().endswith((".yaml", ".yml")) or "/" in name
+    return name.lower().endswith((".yaml", ".yml")) or "/" in name or os.sep in name
 
 
 def checked_task(name: str) -> str:

@@ -54,7 +54,7 @@ def test_code_and_cache_files_can_still_be_found():
 
 def test_a_config_loses_its_paths_and_keeps_its_tokens():
     kept = {"eos_token": "/end/", "pattern": r"[\n/]*|a/b", "vocab_file": None, "id2label": {0: "a"}}
-    paths = {"merges_file": "run/merges.txt", "origin": "/home/a/b", "parents": ["../a"]}
+    paths = {"merges_file": "run/merges.txt", "origin": "/home/a/b", "parents": ["../a"], "base": r"C:\Users\a"}
     assert without_paths(kept | paths | {"text": {"_name_or_path": "a/b", "n": 1}}) == kept | {"text": {"n": 1}}
 
 

@@ -29,7 +29,7 @@ if "qexport.host.isolation" in " ".join(sys.orig_argv):
 
 
 def device_bytes(manifest):
-    return sum(manifest.files[name].bytes for name in ("model.pte", *manifest.tokenizer_files))
+    return sum(manifest.files[name].bytes for name in ("model.pte", *manifest.runner.device_files(manifest.files)))
 
 
 def test_a_budget_is_met_and_its_recipe_gives_the_same_file(bundle, checkpoint, tiny_options, tmp_path):
