@@ -7,18 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
+from qexport.bundle.answer_report import Gates
 from qexport.bundle.compile_plan import try_compile_plan
 from qexport.bundle.float_model import Name, find_float_model, remember_float_model
 from qexport.bundle.manifest import AnyManifest, Manifest, read_manifest
 from qexport.bundle.publishing import check_output, staging
-from qexport.bundle.stored import Backend, Evaluation, StoredBundle, StoredModel
+from qexport.bundle.stored import Backend, EvalRequest, Evaluation, StoredBundle, StoredModel
 from qexport.bundle.verification import Verification
 from qexport.data.conversations import Message
+from qexport.data.preamble import Preamble, TemplateOptions, Tools, typed_text
 from qexport.errors import InputError
 from qexport.events import Event, Listener, Notice, ignore
 from qexport.host import sdk
 from qexport.host.isolation import OnStart, new_log, run_in_worker
-from qexport.inference.requests import RUNNER_TOP_P, Decoding, Generation, Messages, history_of, request_of, typed_text
+from qexport.inference.requests import RUNNER_TOP_P, Decoding, Generation, Messages, history_of, request_of
 from qexport.plan.host_needs import check_memory, host_warnings
 from qexport.plan.option_errors import Checks
 from qexport.plan.options import MAX_TEXT_TOKENS, ExportOptions
@@ -40,6 +42,8 @@ class Quantized(StoredModel):
         prompt: str | None = None,
         *,
         system: str | None = None,
+        tools: Tools | None = None,
+        template_option: TemplateOptions = (),
         messages: Messages | None = None,
         backend: Backend = "sim",
         max_tokens: int = 128,
@@ -56,7 +60,7 @@ class Quantized(StoredModel):
         `listener` receives it piece by piece.
         """
         decoding = Decoding.checked(seed, max_tokens=max_tokens, temperature=temperature, top_p=top_p)
-        request = request_of(prompt, system, messages, chat)
+        request = request_of(prompt, messages, chat, Preamble.given(system, tools, template_option), self.preamble)
         bundle = self._prepared(backend, model, adapter, needs_float=backend == "float")
         work = partial(calls.generate, bundle, backend, request, decoding, chat)
         return run_in_worker(work, listener, new_log("generate"))
@@ -66,6 +70,8 @@ class Quantized(StoredModel):
         turns: Iterable[str],
         *,
         system: str | None = None,
+        tools: Tools | None = None,
+        template_option: TemplateOptions = (),
         messages: Messages | None = None,
         backend: Backend = "sim",
         max_tokens: int = 256,
@@ -81,7 +87,7 @@ class Quantized(StoredModel):
         A turn is taken from `turns` only once the last has been answered, so they may come from a person.
         """
         decoding = Decoding.checked(seed, max_tokens=max_tokens, temperature=temperature, top_p=top_p)
-        start = history_of(system, messages)
+        start = history_of(messages, Preamble.given(system, tools, template_option), self.preamble)
         if start.messages and start.messages[-1]["role"] == "user":
             raise InputError(
                 "The messages end with a turn of the user, and a chat begins with another. Remove that turn."
@@ -104,22 +110,45 @@ class Quantized(StoredModel):
         eval_tokens: int = 4096,
         tasks: Name | Sequence[Name] = (),
         limit: int | None = None,
+        answers: bool = False,
+        baseline: Name | None = None,
+        max_perplexity: float | None = None,
+        min_exact: float | str | None = None,
+        system: str | None = None,
+        tools: Tools | None = None,
+        template_option: TemplateOptions = (),
         backend: Backend = "sim",
         model: Name | None = None,
         adapter: Name | None = None,
         listener: Listener = ignore,
     ) -> Evaluation:
-        """Compare with the float model on the first `eval_tokens` of some data, on lm-eval tasks, or on both."""
+        """Compare with the float model on the first `eval_tokens` of some data, on lm-eval tasks, or on both.
+
+        With `answers`, also answer the data's conversations. Raises GateError for a figure past its limit.
+        """
+        gates = Gates.checked(max_perplexity=max_perplexity, min_exact=min_exact)
+        if eval_text is None and (answers or baseline or gates != Gates()):
+            raise InputError("--answers, --baseline and the gates need data. Give it with --eval-text.")
         if eval_text is None and not tasks:
             raise InputError("There is nothing to evaluate on. Give --eval-text FILE or --tasks NAME.")
         if not 2 <= eval_tokens <= MAX_TEXT_TOKENS:
             raise InputError(f"{eval_tokens} tokens cannot be evaluated on. Ask for 2 to {MAX_TEXT_TOKENS:,}.")
         source = None if eval_text is None else checked_data(os.fspath(eval_text), "evaluation text")
         names = [checked_task(os.fspath(task)) for task in ([tasks] if isinstance(tasks, str | os.PathLike) else tasks)]
-        bundle = self._prepared(backend, model, adapter, needs_float=True)
-        return run_in_worker(
-            partial(calls.evaluate, bundle, backend, source, eval_tokens, names, limit), listener, new_log("evaluate")
+        request = EvalRequest(
+            text=source,
+            tokens=eval_tokens,
+            tasks=names,
+            limit=limit,
+            answers=answers or min_exact is not None,
+            baseline=None if baseline is None else StoredModel.open(baseline),
+            preamble=Preamble.given(system, tools, template_option),
         )
+        bundle = self._prepared(backend, model, adapter, needs_float=True)
+        result = run_in_worker(partial(calls.evaluate, bundle, backend, request), listener, new_log("evaluate"))
+        if quality := result.quality:
+            gates.check(quality.text, quality.perplexity, quality.float_perplexity, result.answers)
+        return result
 
     def _prepared(self, backend: Backend, model: Name | None, adapter: Name | None, needs_float: bool) -> Self:
         """This folder with its float model found and checked, if that is needed or named."""

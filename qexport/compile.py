@@ -11,6 +11,7 @@ from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, TEMPLATES, Expor
 from qexport.bundle.publishing import seal
 from qexport.bundle.size_check import check_size, tokenizer_bytes
 from qexport.bundle.stored import StoredModel
+from qexport.data.preamble import Preamble
 from qexport.errors import InputError
 from qexport.events import Advance, Listener
 from qexport.files.paths import copy_files
@@ -24,6 +25,7 @@ from qexport.plan.plan import BundlePlan, CompilePlan, Plan
 from qexport.plan.speed import simulated_speed
 from qexport.quantize.first_half import FirstHalf
 from qexport.quantized.model import QuantizedModel
+from qexport.runners.app_files import write_app
 from qexport.runners.records import RunnerSetup
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.verify.compilation import Compiler, Program
@@ -33,7 +35,7 @@ from qexport.verify.emulator_check import probe_tokens
 def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
     """Write a plan's bundle into `folder`."""
     first = FirstHalf(plan, folder, listener)
-    second = SecondHalf(first.stages, plan, first.tokenizer, first.stop_tokens, first.scratch)
+    second = SecondHalf(first.stages, plan, first.tokenizer, first.stop_tokens, first.preamble, first.scratch)
     first.quantize(second.tokenizer_bytes, second.file_bytes)
     return second.bundle(first.plan, first.weights, first.manifest, folder, beside=first.reports)
 
@@ -44,7 +46,7 @@ def compile_model(plan: CompilePlan, folder: Path, listener: Listener) -> Manife
     if stored.identity != plan.model_identity:
         raise InputError(f"{plan.model} was replaced after the plan was made. Run the command again.")
     scratch, source = Entry("tokenizer", digest(str(folder))), stored.manifest.quantized()
-    second = SecondHalf(stages, plan, stored.path, source.stop_tokens, scratch)
+    second = SecondHalf(stages, plan, stored.path, source.stop_tokens, stored.preamble, scratch)
     weights = stored.path / QUANTIZED
     if not upgrade.is_newest(weights):
         older, weights = weights, scratch.folder / QUANTIZED
@@ -54,15 +56,18 @@ def compile_model(plan: CompilePlan, folder: Path, listener: Listener) -> Manife
 
 
 class SecondHalf:
-    def __init__(self, stages: Stages, plan: BundlePlan, tokenizer: Path, stops: list[int], scratch: Entry) -> None:
+    def __init__(
+        self, stages: Stages, plan: BundlePlan, tokenizer: Path, stops: list[int], preamble: Preamble, scratch: Entry
+    ) -> None:
         """Write the device's tokenizer. That comes before the long stages, since the runner may refuse it."""
         self.stages, self._scratch, self._shipped = stages, scratch, scratch.create() / "shipped"
 
         def ship(advance: Advance) -> tuple[RunnerSetup, list[str], list[int]]:
             own = Tokenizer(tokenizer, more_stops=stops)
             own.check_fits(plan.architecture.vocabulary)
-            written = plan.runner.write_tokenizer(plan, plan.architecture, plan.runtime, own, self._shipped)
-            return *written, probe_tokens(own, plan.context)
+            setup, warnings = plan.runner.write_tokenizer(plan, plan.architecture, plan.runtime, own, self._shipped)
+            warnings += write_app(self._shipped, plan, setup, own, preamble)
+            return setup, warnings, probe_tokens(own, plan.context)
 
         self._setup, self._warnings, self._tokens = stages.run("Check the tokenizer", ship)
         clean_tokenizer_configs(self._shipped)

@@ -56,6 +56,8 @@ def _mark(job: ExportOptions, key: str) -> str:
         return Path(value).name[:48]
     if key == "model":  # its last part is in the name already, and only a Hub model's owner may be added
         return "" if Path(value).is_absolute() else Path(value).parent.name
+    if key in ("system", "template_option"):  # the user's own text
+        return f"{key}-{digest(value)[:8]}" if value else ""
     if isinstance(value, bool):
         return key if value else f"no-{key}"
     if isinstance(value, str):

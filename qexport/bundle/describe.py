@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from qexport import runners
+from qexport.bundle.answer_report import AnswerShares
 from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, AnyManifest, Manifest, Quality, Tuning
 from qexport.files.printable import UNPRINTABLE, printable
 from qexport.host.redaction import last_name
@@ -40,6 +41,14 @@ def quality_line(quality: Quality) -> str:
     return (
         f"perplexity {quality.perplexity_change:+.1%} ± {quality.perplexity_change_error:.1%}, KL {quality.kl:.4f}, "
         f"top-1 agreement {quality.top1_agreement:.1%}, on {quality.tokens:,} tokens of {quality.text}"
+    )
+
+
+def answers_line(answers: AnswerShares) -> str:
+    calls = "" if answers.tool_calls is None else f"{answers.tool_calls:.1%} of the tool calls equal, "
+    return (
+        f"of {answers.count}, {answers.exact:.1%} exact (float: {answers.float_exact:.1%}), {calls}"
+        f"{answers.same_as_float:.1%} the same as float's"
     )
 
 
@@ -98,6 +107,7 @@ def summary_rows(manifest: AnyManifest) -> dict[str, str]:
         "Tuning": manifest.tuning and tuning_line(manifest.tuning),
         "Verified": bundle and (bundle.verification.summary if bundle.verification else CONTRACT_ONLY),
         "Quality": quality_line(manifest.quality) if manifest.quality else "not measured (--no-verify)",
+        "Answers": manifest.answers and answers_line(manifest.answers),
         "Predicted speed": bundle and bundle.speed and speed_line(bundle.speed),
     }
     return {name: str(value) for name, value in rows.items() if value}

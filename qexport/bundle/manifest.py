@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ValidationError
 
+from qexport.bundle.answer_report import AnswerShares
 from qexport.bundle.verification import Verification
 from qexport.checkpoints.architecture import Architecture
 from qexport.checkpoints.source import Adapter, Source
@@ -117,6 +118,7 @@ class _Described(Record):
     tuning: Tuning | None = None
     device: str = "cpu"  # that quantized the model
     quality: Quality | None
+    answers: AnswerShares | None = None  # with `--min-exact`
     notes: list[str] = []  # the plan's
     warnings: list[str]
     seconds: dict[str, float]  # of each stage that was not cached
@@ -127,7 +129,8 @@ class _Described(Record):
 
     @property
     def tokenizer_files(self) -> list[str]:
-        return [name for name in self.files if name not in (PROGRAM, QUANTIZED, TEMPLATES, README, RECIPE)]
+        others = PROGRAM, QUANTIZED, TEMPLATES, README, RECIPE
+        return [name for name in self.files if name not in others and not name.startswith("app/")]
 
 
 class QuantizedManifest(_Described):

@@ -3,8 +3,9 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
+from qexport.bundle.answer_report import Answers, Baseline
 from qexport.bundle.manifest import (
     MANIFEST,
     PROGRAM,
@@ -15,6 +16,7 @@ from qexport.bundle.manifest import (
     read_any_manifest,
     read_manifest,
 )
+from qexport.data.preamble import Preamble
 from qexport.errors import InputError
 from qexport.files.paths import user_path
 from qexport.files.schema import Record
@@ -25,6 +27,8 @@ Backend = Literal["sim", "emulator", "float"]
 
 class Evaluation(Record):
     quality: Quality | None = None
+    answers: Answers | None = None
+    baseline: Baseline | None = None
     tasks: dict[str, dict[str, dict[str, float]]] = {}  # task -> "float" or the backend -> metric -> value
 
 
@@ -52,6 +56,10 @@ class StoredModel:
         return cls(folder, manifest)
 
     @property
+    def preamble(self) -> Preamble:
+        return Preamble.stored_in(self.path, self.manifest.files)
+
+    @property
     def identity(self) -> str:
         """Stands for all that `compile` reads of it."""
         return digest(self.manifest.model_dump(mode="json", exclude={"seconds", "checksum", "batch"}))
@@ -68,3 +76,13 @@ class StoredBundle(StoredModel):
     @staticmethod
     def _read(folder: Path) -> Manifest:
         return read_manifest(folder)
+
+
+class EvalRequest(NamedTuple):
+    text: str | None
+    tokens: int
+    tasks: list[str]
+    limit: int | None = None  # of each task's examples, and of the conversations to answer
+    answers: bool = False
+    baseline: StoredModel | None = None
+    preamble: Preamble = Preamble()  # as the flags give it

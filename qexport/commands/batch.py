@@ -16,10 +16,11 @@ from qexport.batch.jobs import BatchPlan, Job, plan_batch, with_data_warnings
 from qexport.batch.local import START
 from qexport.batch.run import run_batch
 from qexport.batch.summary import SUMMARY, BatchListener, BatchSummary, JobResult, check_summary
+from qexport.bundle.answer_report import Gates
 from qexport.bundle.describe import size
 from qexport.commands import output
 from qexport.commands.progress import Pace, duration
-from qexport.errors import QexportError
+from qexport.errors import GateError, QexportError
 from qexport.events import Event, Notice, Progress
 from qexport.host.redaction import last_name, redacted, without_folders
 
@@ -50,7 +51,8 @@ def batch(
     output.print_json(summary.without_folders()) if as_json else _print_summary(summary)
     if summary.error:  # which the JSON above holds already
         output.print_error(QexportError(summary.error["message"]))
-        raise typer.Exit(QexportError.exit_code)
+        at_a_gate = any(Gates.model_fields.keys() & (job.figures or {}) for job in summary.failed)
+        raise typer.Exit((GateError if at_a_gate else QexportError).exit_code)
 
 
 def _print_plan(plan: BatchPlan) -> None:

@@ -14,6 +14,7 @@ from qexport.bundle.manifest import Manifest
 from qexport.bundle.publishing import check_output
 from qexport.commands import output
 from qexport.commands.progress import duration
+from qexport.commands.prompt_flags import MaxPerplexity, MinExact, System, TemplateOption, Tools
 from qexport.errors import InputError
 from qexport.host.redaction import last_name
 from qexport.host.sdk import check_compiler
@@ -72,6 +73,11 @@ def export(
     verify: Annotated[bool, Option(help="Run the emulator check and measure quality.")] = True,
     max_kl: MaxKl = MAX_KL,
     max_size: MaxSize = None,
+    system: System = None,
+    tools: Tools = None,
+    template_option: TemplateOption = None,
+    max_perplexity: MaxPerplexity = None,
+    min_exact: MinExact = None,
     tune: Tune = None,
     device: Device = "cpu",
     out: Out = None,
@@ -101,6 +107,11 @@ def quantize(
     mode: Mode = "hybrid",
     layout: Layout = "qnn",
     prefill: Prefill = None,
+    system: System = None,
+    tools: Tools = None,
+    template_option: TemplateOption = None,
+    max_perplexity: MaxPerplexity = None,
+    min_exact: MinExact = None,
     tune: Tune = None,
     device: Device = "cpu",
     out: Out = None,

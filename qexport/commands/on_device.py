@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 from qexport import device
 from qexport.bundle.describe import predicted_rates, size
 from qexport.commands import output
+from qexport.commands.prompt_flags import System, TemplateOption, Tools
 from qexport.commands.use import BundleArgument
 from qexport.device.logs import printable, read_log
 from qexport.errors import GateError, InputError, QexportError
@@ -78,10 +79,13 @@ def _print_checks(checks: Iterable[device.Check]) -> None:
 
 def deploy(
     bundle: BundleArgument,
-    runner: Annotated[Path, Option(help="qnn_llama_runner, or llama_main, built for Android.", show_default=False)],
-    qnn_libs: Annotated[Path, Option(help="A QNN SDK, or a folder of its device libraries.", show_default=False)],
+    runner: Annotated[Path | None, Option(help="qnn_llama_runner, or llama_main, built for Android.")] = None,
+    qnn_libs: Annotated[Path | None, Option(help="A QNN SDK, or a folder of its device libraries.")] = None,
     serial: Annotated[str | None, Option(help="The device, if there are several.")] = None,
     prompt: Annotated[str, Option(help="The user's turn.")] = EXAMPLE_PROMPT,
+    system: System = None,
+    tools: Tools = None,
+    template_option: TemplateOption = None,
     temperature: Annotated[
         float, Option(help="As in transformers; 0 is greedy. It is converted for the runner.")
     ] = 0.0,
@@ -94,6 +98,9 @@ def deploy(
         "qnn_libs": qnn_libs,
         "serial": serial,
         "prompt": prompt,
+        "system": system,
+        "tools": tools,
+        "template_option": template_option or (),
         "temperature": temperature,
     }
     if dry_run:
@@ -104,6 +111,8 @@ def deploy(
         else:
             print("\n".join(commands))
         return
+    if runner is None or qnn_libs is None:
+        raise InputError("deploy needs --runner and --qnn-libs. Without them, --dry-run shows what it would do.")
     with output.showing_progress() as listener:
         run = device.deploy(bundle, listener=listener, **options)
     if as_json:

@@ -1,7 +1,7 @@
 """`qexport generate`, `chat`, `eval` and `verify`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +9,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from qexport.api import Bundle, Quantized
-from qexport.bundle.describe import quality_line
+from qexport.bundle.answer_report import AnswerExample, Changed
+from qexport.bundle.describe import answers_line, quality_line
 from qexport.bundle.stored import Backend
 from qexport.commands import output
+from qexport.commands.prompt_flags import MaxPerplexity, MinExact, System, TemplateOption, Tools
 from qexport.events import Event, Generated, Notice
 from qexport.inference.requests import RUNNER_TOP_P
 from qexport.plan.options import MAX_TEXT_TOKENS
@@ -23,7 +25,6 @@ BackendOption = Annotated[
 ]
 ModelOption = Annotated[str | None, Option(help="Where the float model is now. Default: where it was exported from.")]
 AdapterOption = Annotated[str | None, Option(help="Where its adapter is now.")]
-SystemOption = Annotated[str | None, Option(help="A system prompt. Default: the template's own, if any.")]
 MessagesOption = Annotated[Path | None, Option(help="A JSON file with the conversation so far, and any tools.")]
 MaxTokensOption = Annotated[int, Option(min=1, help="The longest answer.")]
 TemperatureOption = Annotated[float, Option(help="0 gives the likeliest token each time.")]
@@ -34,7 +35,9 @@ SeedOption = Annotated[int | None, Option(help="Repeat a sampled answer. Default
 def generate(
     bundle: BundleArgument,
     prompt: Annotated[str | None, Option(help="The user's turn.", show_default=False)] = None,
-    system: SystemOption = None,
+    system: System = None,
+    tools: Tools = None,
+    template_option: TemplateOption = None,
     messages: MessagesOption = None,
     backend: BackendOption = "sim",
     max_tokens: MaxTokensOption = 128,
@@ -51,6 +54,8 @@ def generate(
     generation = Quantized.open(bundle).answer(
         prompt,
         system=system,
+        tools=tools,
+        template_option=template_option or (),
         messages=messages,
         backend=backend,
         max_tokens=max_tokens,
@@ -69,7 +74,9 @@ def generate(
 
 def chat(
     bundle: BundleArgument,
-    system: SystemOption = None,
+    system: System = None,
+    tools: Tools = None,
+    template_option: TemplateOption = None,
     messages: MessagesOption = None,
     backend: BackendOption = "sim",
     max_tokens: MaxTokensOption = 256,
@@ -96,6 +103,8 @@ def chat(
     transcript = Quantized.open(bundle).chat(
         turns(),
         system=system,
+        tools=tools,
+        template_option=template_option or (),
         messages=messages,
         backend=backend,
         max_tokens=max_tokens,
@@ -136,7 +145,16 @@ def evaluate(
     eval_text: Annotated[str | None, Option(help="A file of text or conversations, or hf:OWNER/NAME.")] = None,
     eval_tokens: Annotated[int, Option(min=2, max=MAX_TEXT_TOKENS, help="Tokens to take from it.")] = 4096,
     tasks: Annotated[str, Option(help="lm-eval tasks or task files, separated by commas.")] = "",
-    limit: Annotated[int | None, Option(min=1, help="Examples to take from each task.")] = None,
+    limit: Annotated[
+        int | None, Option(min=1, help="Examples to take from each task, and conversations to answer.")
+    ] = None,
+    answers: Annotated[bool, Option("--answers", help="Answer the conversations, and compare with the data.")] = False,
+    baseline: Annotated[Path | None, Option(metavar="BUNDLE", help="An earlier release to compare with.")] = None,
+    max_perplexity: MaxPerplexity = None,
+    min_exact: MinExact = None,
+    system: System = None,
+    tools: Tools = None,
+    template_option: TemplateOption = None,
     backend: BackendOption = "sim",
     model: ModelOption = None,
     adapter: AdapterOption = None,
@@ -152,6 +170,13 @@ def evaluate(
             eval_tokens=eval_tokens,
             tasks=names,
             limit=limit,
+            answers=answers,
+            baseline=baseline,
+            max_perplexity=max_perplexity,
+            min_exact=min_exact,
+            system=system,
+            tools=tools,
+            template_option=template_option or (),
             backend=backend,
             model=model,
             adapter=adapter,
@@ -161,7 +186,20 @@ def evaluate(
         output.print_json(result)
         return
     if result.quality:
-        output.print_fields({backend: quality_line(result.quality)})
+        absolute = f"{result.quality.perplexity:.4g} (float: {result.quality.float_perplexity:.4g})"
+        output.print_fields({backend: quality_line(result.quality), "Perplexity": absolute})
+    if found := result.answers:
+        output.print_fields({"Answers": answers_line(found)})
+        _print_examples("Answers that differ", "Float", [(item, item.float_answer) for item in found.examples])
+    if old := result.baseline:
+        exact = (
+            ""
+            if old.exact is None
+            else f", {old.exact:.1%} exact; now {len(old.better)} better, {len(old.worse)} worse"
+        )
+        output.print_fields({"Baseline": f"perplexity {old.perplexity:.4g}{exact}"})
+        for title, changes in (("Worse", old.worse), ("Better", old.better)):
+            _print_examples(title, "Baseline", [(item, item.baseline_answer) for item in changes])
     if result.tasks:
         output.print_table(
             ("Task", "Metric", "float", backend),
@@ -171,6 +209,13 @@ def evaluate(
                 for metric, value in scores["float"].items()
             ),
         )
+
+
+def _print_examples(title: str, other: str, examples: Sequence[tuple[AnswerExample | Changed, str]]) -> None:
+    if examples:
+        output.out.print(f"\n{title}:")
+        rows = ((item.place, item.request, item.expected, item.answer, text) for item, text in examples)
+        output.print_table(("Where", "Request", "Expected", "Answer", other), rows)
 
 
 def verify(bundle: BundleArgument, as_json: output.JsonFlag = False) -> None:

@@ -20,6 +20,10 @@ class Passage(NamedTuple):
 
 def render(tokenizer: Tokenizer, conversation: Conversation, open_turn: bool = False) -> list[int]:
     """With `open_turn`, the tokens end where the assistant starts to write."""
+    return tokenizer.encode(render_text(tokenizer, conversation, open_turn))
+
+
+def render_text(tokenizer: Tokenizer, conversation: Conversation, open_turn: bool = False) -> str:
     if not tokenizer.has_chat:
         raise InputError(
             "The model has no chat template, so it cannot take a conversation or a system prompt. "
@@ -30,14 +34,14 @@ def render(tokenizer: Tokenizer, conversation: Conversation, open_turn: bool = F
         try:
             text = _apply_template(tokenizer, form, open_turn)
             if not _calls(form) or _shows_calls(tokenizer, form, open_turn, text):
-                return tokenizer.encode(text)
+                return text
             texts.append(text)
         except InputError:
             raise
         except Exception as error:  # a template is a program, which can fail in any way
             refusals.append(_refusal(error, str(tokenizer.inner.chat_template)))
     if texts:
-        return tokenizer.encode(texts[0])
+        return texts[0]
     raise InputError(
         f"{conversation.place or 'The conversation'} is refused by the model's chat template: {refusals[0]}. "
         "Change the conversation to suit the model."
@@ -115,8 +119,7 @@ def assistant_passages(
         if len(prompt) >= context:
             break
         whole = render(tokenizer, conversation.before(turn + 1))
-        start = max(1, _shared_length(prompt, whole))
-        end = next((index + 1 for index in range(start, len(whole)) if whole[index] in stops), len(whole))
+        start, end = _answer_span(prompt, whole, stops)
         tokens = whole[: min(end, context)]
         if start >= len(tokens):
             continue
@@ -127,6 +130,17 @@ def assistant_passages(
         passage = Passage(tokens, [*earlier, *range(start - 1, len(tokens) - 1)])
     if passage.tokens:
         yield passage
+
+
+def answer_tokens(tokenizer: Tokenizer, conversation: Conversation, turn: int, stops: Collection[int]) -> list[int]:
+    """What the model should write for one of the assistant's turns."""
+    whole = render(tokenizer, conversation.before(turn + 1))
+    return whole[slice(*_answer_span(render(tokenizer, conversation.before(turn), open_turn=True), whole, stops))]
+
+
+def _answer_span(prompt: list[int], whole: list[int], stops: Collection[int]) -> tuple[int, int]:
+    start = max(1, _shared_length(prompt, whole))
+    return start, next((index + 1 for index in range(start, len(whole)) if whole[index] in stops), len(whole))
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:

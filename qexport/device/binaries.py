@@ -31,6 +31,11 @@ def find_runner(runner: Path, wanted: Runner, libraries: Path) -> dict[str, Path
     return {name: runner, BACKEND: backend}
 
 
+def library_names(htp: int) -> list[str]:
+    """The last is the one that runs on the DSP."""
+    return ["libQnnHtp.so", "libQnnSystem.so", f"libQnnHtpV{htp}Stub.so", f"libQnnHtpV{htp}Skel.so"]
+
+
 def find_libraries(folder: Path, htp: int) -> dict[str, Path]:
     """QNN's libraries for one HTP version, in a QNN SDK, an unpacked qnn-runtime archive or a flat folder."""
     sdk_folders = ("aarch64-android", f"hexagon-v{htp}/unsigned")
@@ -39,9 +44,8 @@ def find_libraries(folder: Path, htp: int) -> dict[str, Path]:
         folder / "jni/arm64-v8a",
         *(lib / name for lib in (folder, folder / "lib") for name in sdk_folders),
     ]
-    skel = f"libQnnHtpV{htp}Skel.so"  # the one library that runs on the DSP
-    found = {}
-    for name in ("libQnnHtp.so", "libQnnSystem.so", f"libQnnHtpV{htp}Stub.so", skel):
+    found, skel = {}, library_names(htp)[-1]
+    for name in library_names(htp):
         file = _first_with(name, places)
         if file is None:
             raise InputError(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qexport.bundle.describe import runner_files, size
 from qexport.bundle.stored import StoredBundle
+from qexport.data.preamble import Preamble, TemplateOptions, Tools
 from qexport.device import binaries, verdicts
 from qexport.device.adb import Device
 from qexport.device.logs import explain, printable
@@ -51,7 +52,7 @@ class _Payload:
     bundle: StoredBundle
     files: dict[str, Path]  # by their names on the device
     call: Invocation
-    prompt: str
+    prompt: str  # all of the user's text in it
 
     @property
     def folder(self) -> str:
@@ -82,11 +83,15 @@ def deploy(
     qnn_libs: PathLike,
     serial: str | None = None,
     prompt: str = EXAMPLE_PROMPT,
+    system: str | None = None,
+    tools: Tools | None = None,
+    template_option: TemplateOptions = (),
     temperature: float = 0.0,
     listener: Listener = ignore,
 ) -> DeviceRun:
     """Check the device against the bundle, push what it lacks, and return its answer to the prompt."""
-    payload = _prepare(bundle, runner, qnn_libs, prompt, temperature, listener)
+    given = Preamble.given(system, tools, template_option)
+    payload = _prepare(bundle, runner, qnn_libs, prompt, given, temperature, listener)
     device = Device.choose(serial)
     with stage(listener, "Check the device"):
         _require(_judge_chip(device, payload.bundle), listener)
@@ -108,15 +113,22 @@ def deploy(
 def deploy_commands(
     bundle: PathLike,
     *,
-    runner: PathLike,
-    qnn_libs: PathLike,
+    runner: PathLike | None = None,
+    qnn_libs: PathLike | None = None,
     serial: str | None = None,
     prompt: str = EXAMPLE_PROMPT,
+    system: str | None = None,
+    tools: Tools | None = None,
+    template_option: TemplateOptions = (),
     temperature: float = 0.0,
     listener: Listener = ignore,
 ) -> list[str]:
-    """Shell commands that push everything and run it. No device is asked; the prompt's file stays in the cache."""
-    payload = _prepare(bundle, runner, qnn_libs, prompt, temperature, listener)
+    """Shell commands that push everything and run it. No device is asked; the prompt's file stays in the cache.
+
+    Without `runner` or `qnn_libs`, the commands take those files from the current folder.
+    """
+    given = Preamble.given(system, tools, template_option)
+    payload = _prepare(bundle, runner, qnn_libs, prompt, given, temperature, listener)
     stored = _stored(payload.call.prompt)
     calls = [
         ["shell", f"mkdir -p {payload.folder}"],
@@ -132,18 +144,33 @@ def deploy_commands(
 
 
 def _prepare(
-    path: PathLike, runner: PathLike, qnn_libs: PathLike, prompt: str, temperature: float, listener: Listener
+    path: PathLike,
+    runner: PathLike | None,
+    qnn_libs: PathLike | None,
+    prompt: str,
+    given: Preamble,
+    temperature: float,
+    listener: Listener,
 ) -> _Payload:
     bundle = StoredBundle.open(user_path(path))
-    manifest, folder = bundle.manifest, user_path(qnn_libs)
-    programs = binaries.find_runner(user_path(runner), manifest.settings.runner, folder)
-    libraries = binaries.find_libraries(folder, manifest.settings.htp)
-    _require(binaries.judge_libraries(libraries, manifest.versions["qnn"]), listener)
+    manifest, folder, preamble = bundle.manifest, user_path(qnn_libs or "."), given.over(bundle.preamble)
+    programs = {name: Path(name) for name in (manifest.settings.runner.program, binaries.BACKEND)}
+    libraries = {name: Path(name) for name in binaries.library_names(manifest.settings.htp)}
+    if runner is not None:
+        programs = binaries.find_runner(user_path(runner), manifest.settings.runner, folder)
+    if qnn_libs is not None:
+        libraries = binaries.find_libraries(folder, manifest.settings.htp)
+        _require(binaries.judge_libraries(libraries, manifest.versions["qnn"]), listener)
     files = {name: bundle.path / name for name in runner_files(manifest)} | programs | libraries
-    call = invocation_for(bundle, prompt, temperature)
+    call = invocation_for(bundle, prompt, preamble, temperature)
     if call.tokenizer:
         files[ESCAPING_TOKENIZER] = _stored(call.tokenizer)
-    return _Payload(bundle, files, call, prompt)
+    return _Payload(
+        bundle,
+        files,
+        call,
+        "\n".join(filter(None, (prompt, preamble.system, preamble.tools and json.dumps(preamble.tools)))),
+    )
 
 
 def _stored(content: bytes) -> Path:

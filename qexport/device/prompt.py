@@ -4,6 +4,7 @@ import re
 import unicodedata
 
 from qexport.bundle.stored import StoredBundle
+from qexport.data.preamble import Preamble
 from qexport.errors import InputError
 from qexport.runners.invocation import Invocation, Request
 
@@ -11,23 +12,29 @@ LEFT_OUT = "[left out]"
 TELLING_CHARACTERS = 12  # so many in a row are no coincidence
 
 
-def invocation_for(bundle: StoredBundle, prompt: str, temperature: float) -> Invocation:
+def invocation_for(bundle: StoredBundle, prompt: str, preamble: Preamble, temperature: float) -> Invocation:
     manifest, settings = bundle.manifest, bundle.manifest.settings
     most = settings.runner.max_temperature
     if not 0 <= temperature <= most:
         raise InputError(f"The temperature {temperature} is not from 0 to {most}. Try 0.8, or 0 for greedy.")
     if not prompt.strip() or re.search("[\ud800-\udfff]", prompt):
         raise InputError(f"The prompt {prompt[:80]!r} is empty or not UTF-8. Give some text with --prompt.")
+    from qexport.data.chat import render_text
     from qexport.tokenizer.tokenizer import Tokenizer  # transformers is slow to import
 
     tokenizer = Tokenizer(bundle.path)
-    ids = tokenizer.prompt(prompt)
+    if preamble.parts:
+        ids = tokenizer.encode(text := render_text(tokenizer, preamble.asking(prompt), open_turn=True))
+    else:
+        text, ids = tokenizer.prompt_text(prompt), tokenizer.prompt(prompt)
     if len(ids) > settings.longest_prompt:
         raise InputError(
             f"The prompt has {len(ids)} tokens with its template, and this bundle takes {settings.longest_prompt}. "
             "Shorten it, or export with a longer --context."
         )
-    request = Request(bundle.path, manifest.tokenizer_files, settings, manifest.runner, tokenizer, prompt, temperature)
+    request = Request(
+        bundle.path, manifest.tokenizer_files, settings, manifest.runner, tokenizer, text, ids, temperature
+    )
     return settings.runner.invocation(request)
 
 

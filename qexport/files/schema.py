@@ -21,6 +21,11 @@ class Record(BaseModel):
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
+def as_share(value: Any) -> Any:
+    """Takes 90% for 0.9."""
+    return float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
+
+
 def one_of(*allowed: int) -> AfterValidator:
     """Like `Literal`, for numbers that may be written as text."""
 

@@ -22,7 +22,19 @@ WINDOWS_PATHS = (
 )
 PATH_START, FOLDER = WINDOWS_PATHS if IS_WINDOWS else POSIX_PATHS
 PLAIN_FOLDER = re.compile(r"""[^\s'"`,:]+""")
-PATH_KEYS = {"file", "out", "bundle", "model", "adapter", "location", "recipe", "calib", "calib_file", "eval_text"}
+PATH_KEYS = {
+    "file",
+    "out",
+    "bundle",
+    "model",
+    "adapter",
+    "location",
+    "recipe",
+    "calib",
+    "calib_file",
+    "eval_text",
+    "tools",
+}
 
 
 def last_name(location: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError
 
 from qexport.data.conversations import Conversation
+from qexport.data.preamble import Preamble, typed_text
 from qexport.data.reading import read_conversation
 from qexport.data.row_shapes import read_row
 from qexport.errors import InputError
@@ -43,15 +44,17 @@ class Generation(Record):
     seed: int | None  # gives this answer again; None for a greedy one
 
 
-def request_of(prompt: str | None, system: str | None, messages: Messages | None, chat: bool) -> str | Conversation:
+def request_of(
+    prompt: str | None, messages: Messages | None, chat: bool, given: Preamble, stored: Preamble
+) -> str | Conversation:
     """A prompt alone stays a text, which a model without a chat template also takes."""
-    if prompt is not None and system is None and messages is None:
-        return typed_text(prompt)
     if prompt is None and messages is None:
         raise InputError("There is nothing to answer. Give --prompt TEXT or --messages FILE.")
-    if not chat:
-        raise InputError("--system and --messages need the chat template. Drop them, or drop --no-chat.")
-    history = history_of(system, messages)
+    if not chat and (messages is not None or given.parts):
+        raise InputError("--system, --tools and --messages need the chat template. Drop them, or drop --no-chat.")
+    if prompt is not None and messages is None and not (chat and given.over(stored).parts):
+        return typed_text(prompt)
+    history = history_of(messages, given, stored)
     turns = history.messages + ([] if prompt is None else [{"role": "user", "content": typed_text(prompt)}])
     if not turns or turns[-1]["role"] not in ("user", "tool"):
         raise InputError(
@@ -60,7 +63,8 @@ def request_of(prompt: str | None, system: str | None, messages: Messages | None
     return history.with_messages(turns)
 
 
-def history_of(system: str | None, messages: Messages | None) -> Conversation:
+def history_of(messages: Messages | None, given: Preamble, stored: Preamble) -> Conversation:
+    """The messages' own system prompt and tools come before those that the bundle has `stored`."""
     if isinstance(messages, str | os.PathLike):
         history: Conversation | str = read_conversation(user_path(messages))
     elif messages:
@@ -69,20 +73,8 @@ def history_of(system: str | None, messages: Messages | None) -> Conversation:
         history = Conversation(messages=[])
     if isinstance(history, str):
         raise InputError("`messages` is empty, or a row of text. Give a list of messages.")
-    if system is None:
-        return history
-    if history.messages and history.messages[0]["role"] == "system":
+    if given.system and history.messages and history.messages[0]["role"] == "system":
         raise InputError("The messages have a system prompt already. Remove it there, or drop --system.")
-    first = {"role": "system", "content": typed_text(system)}
-    return history.with_messages([first, *history.messages])
-
-
-def typed_text(text: str) -> str:
-    """Python hands on the bytes of a terminal in another encoding as surrogates, which no tokenizer takes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"The text is not UTF-8 at character {error.start + 1}. Set the terminal's encoding to UTF-8."
-        ) from None
-    return text
+    if given.tools and history.tools:
+        raise InputError("The messages have tools already. Remove them there, or drop --tools.")
+    return given.over(stored).applied(history)

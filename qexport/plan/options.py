@@ -1,12 +1,14 @@
 """What a user can ask of an export: the flags of the command, the keywords of the API and the keys of a batch."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from qexport.errors import InputError
-from qexport.files.schema import AnyCase, Settings, problems
+from qexport.files.schema import AnyCase, Settings, as_share, problems
 from qexport.files.sizes import in_bytes
 from qexport.quant_recipes.recipe import is_auto
 from qexport.runners import records
@@ -32,8 +34,16 @@ REFUSED = {
     "compile": (
         *("recipe", "context", "calib", "calib_tokens", "eval_text", "eval_tokens"),
         *("revision", "adapter", "max_kl", "tune", "device"),
+        *("system", "tools", "template_option", "max_perplexity", "min_exact"),
     ),
 }
+
+
+def _as_pairs(options: Any) -> Any:
+    """A batch file's values are all text. Those from Python keep their type by way of JSON."""
+    if isinstance(options, Mapping):
+        return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in options.items()]
+    return [options] if isinstance(options, str) else options
 
 
 class ExportOptions(Settings):
@@ -59,6 +69,12 @@ class ExportOptions(Settings):
     max_size: Size | None = None  # bytes of all that goes to the device
     tune: int | None = Field(None, ge=1, le=MAX_TUNING_TOKENS)
     device: Device = "cpu"
+    # The user's own text, which no summary may hold.
+    system: str | None = Field(None, exclude=True, repr=False)
+    tools: Text | None = None
+    template_option: Annotated[tuple[str, ...], BeforeValidator(_as_pairs)] = Field((), exclude=True, repr=False)
+    max_perplexity: float | None = Field(None, ge=1)
+    min_exact: Annotated[float, Field(ge=0, le=1), BeforeValidator(as_share)] | None = None
     out: Text | None = None
     force: bool = False
 

@@ -2,8 +2,11 @@
 
 import secrets
 
+from pydantic import Field
+
 from qexport.checkpoints.architecture import Architecture
 from qexport.checkpoints.source import Adapter, Source
+from qexport.data.preamble import Preamble
 from qexport.data.reading import hub_data, public_name
 from qexport.host.cache import digest
 from qexport.host.versions import code_identity, compiler_identity
@@ -66,6 +69,9 @@ class Plan(BundlePlan):
     max_kl: float
     tune: int | None = None  # tokens to distil on
     device: str = "cpu"
+    max_perplexity: float | None = None
+    min_exact: float | None = None
+    preamble: Preamble = Field(Preamble(), exclude=True, repr=False)  # as the flags give it
     model_notes: list[str] = []  # those of the notes that hold for any chip
 
     @property
@@ -88,7 +94,7 @@ class Plan(BundlePlan):
 
     @property
     def has_users_data(self) -> bool:
-        return bool(self.calib_data or self.eval_text)
+        return bool(self.calib_data or self.eval_text or self.preamble.parts)
 
     def weights_identity(self) -> str:
         """Stands for the checkpoint and the adapter. It reads all files of local ones."""
@@ -96,7 +102,8 @@ class Plan(BundlePlan):
 
     def text_identity(self) -> str:
         """Stands for the calibration text, given the model."""
-        return digest(self.calib_identity, self.calib_task, self.calib_tokens, self.context)
+        preamble = self.calib_data and self.preamble.identity  # which conversations are given
+        return digest(self.calib_identity, self.calib_task, self.calib_tokens, self.context, preamble)
 
     def recipe_identity(self) -> str:
         """Stands for the parts of the recipe that decide the integers and encodings."""
@@ -119,4 +126,4 @@ class Plan(BundlePlan):
         # A data set whose commit is unknown may have changed, so no other plan is taken to be equal.
         unknown = any(hub_data(name or "") and not commit for name, commit in sources) and secrets.token_hex()
         code = compiler_identity() if self.compiles else code_identity()
-        return digest(code, self.model_dump(exclude=unused), weights_identity, names, unknown)
+        return digest(code, self.model_dump(exclude=unused), weights_identity, names, unknown, self.preamble.identity)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
+from qexport.data.preamble import Preamble
 from qexport.errors import InputError
 from qexport.files.paths import output_path
 from qexport.plan import stand_in
@@ -48,6 +49,7 @@ class _Settings(NamedTuple):
     soc: Soc
     recipe: Recipe
     texts: Texts
+    preamble: Preamble
 
 
 def make_plan(options: ExportOptions) -> Plan:
@@ -99,9 +101,11 @@ def check_settings(options: ExportOptions, checks: Checks) -> _Settings | None:
         checks.run("recipe", find_recipe, options.recipe)
     mask_rank = checks.run("runtime", mask_rank_of, options.runtime)
     texts = checks.run_on(options, "calib" if options.calib else "eval_text", plan_texts)
-    if soc is None or recipe is None or mask_rank is None or texts is None:
+    preamble = checks.run("system", Preamble.given, options.system, options.tools, options.template_option)
+    checks.run("verify", _check_gates, options)
+    if soc is None or recipe is None or mask_rank is None or texts is None or preamble is None:
         return None
-    return _Settings(soc, recipe, texts)
+    return _Settings(soc, recipe, texts, preamble)
 
 
 def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, prefill: int | None) -> Plan:
@@ -128,9 +132,22 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
     return Plan(
         **dict(target),
         **options.model_dump(
-            include={"command", "runtime", "eval_tokens", "verify", "max_kl", "max_size", "tune", "device", "force"}
+            include={
+                "max_perplexity",
+                "min_exact",
+                "command",
+                "runtime",
+                "eval_tokens",
+                "verify",
+                "max_kl",
+                "max_size",
+                "tune",
+                "device",
+                "force",
+            }
         ),
         **settings.texts._asdict(),
+        preamble=settings.preamble,
         model=model.source.location,
         revision=model.source.revision,
         adapter=model.adapter,
@@ -241,6 +258,13 @@ def _legal_recipes(soc: Soc) -> list[str]:
 def _check_shards(shards: int | None, model: Architecture) -> None:
     if (shards or 1) > model.layers:
         raise InputError(f"{shards} shards are more than the model's {model.layers} layers. Use fewer.")
+
+
+def _check_gates(options: ExportOptions) -> None:
+    if not options.verify and (options.max_perplexity, options.min_exact) != (None, None):
+        raise InputError("--max-perplexity and --min-exact need the measurements that --no-verify skips. Drop one.")
+    if options.min_exact is not None and not (options.calib or options.eval_text):
+        raise InputError("--min-exact needs your own conversations. Give them with --eval-text.", key="min_exact")
 
 
 def _check_verified(verify: bool, model: Architecture) -> None:

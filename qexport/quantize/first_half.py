@@ -5,24 +5,26 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from qexport.bundle.answer_report import Gates
 from qexport.bundle.local_paths import clean_tokenizer_configs
 from qexport.bundle.manifest import QUANTIZED, RECIPE, AnyManifest, ModelRecord, QuantizedManifest, QuantizedSettings
 from qexport.bundle.publishing import seal
-from qexport.events import Event, Listener, Progress
+from qexport.data.preamble import APP_SETTINGS, Preamble
+from qexport.events import Event, Listener, Notice, Progress
 from qexport.files.paths import copy_files
 from qexport.host.cache import Entry, digest
 from qexport.host.gpu import resolve_device
 from qexport.host.redaction import last_name, without_folders
-from qexport.host.stages import Pending, Stages
+from qexport.host.stages import Stages
 from qexport.host.versions import library_versions
 from qexport.plan.budget import download_bytes
 from qexport.plan.memory_needs import WORKER_BYTES
 from qexport.plan.plan import Plan
 from qexport.quantize.auto import FileBytes, choose_mix, find_sensitivities
 from qexport.quantize.checkpoint import fetch_checkpoint
-from qexport.quantize.measurement import Measurement, judge_quality, measuring
+from qexport.quantize.measurement import answering, judge_quality, measuring
 from qexport.quantize.quantization import finished_quantization, widened_projections
-from qexport.quantize.text_stage import calibration_text, check_evaluation_text
+from qexport.quantize.text_stage import app_preamble, calibration_text, check_evaluation_text, questions_to_answer
 from qexport.tokenizer.loading import save_tokenizer
 
 
@@ -33,6 +35,8 @@ def quantize(plan: Plan, folder: Path, listener: Listener) -> AnyManifest:
     half.stages.finish(half.reports)
     manifest = half.manifest()
     copy_files(half.tokenizer, folder)
+    if half.preamble.parts:
+        half.preamble.store_in(folder)
     half.scratch.remove()
     shutil.copyfile(half.weights, folder / QUANTIZED)
     if manifest.mix:
@@ -56,29 +60,53 @@ class FirstHalf:
             "tokenizer", lambda: save_tokenizer(checkpoint.tokenizer(), self.tokenizer)
         )
         clean_tokenizer_configs(self.tokenizer)
+        self.preamble, self._warnings = Preamble(), list[str]()
+        if plan.has_users_data:
+            self.preamble, self._warnings = self.stages.aside(
+                "tokenizer", lambda: app_preamble(plan, checkpoint.tokenizer())
+            )
+        if self.preamble.parts:
+            listener(Notice(self._preamble_note))
+
+    @property
+    def _preamble_note(self) -> str:
+        own = [part for part in self.preamble.parts if part not in self.plan.preamble.parts]
+        origin = f" All of your conversations have the same {' and '.join(own)}." if own else ""
+        return (
+            f"Each prompt gets the {' and '.join(self.preamble.parts)}, whose text is in {APP_SETTINGS} alone.{origin}"
+        )
 
     def quantize(self, tokenizer_bytes: int, file_bytes: FileBytes | None = None) -> None:
         """`auto` fits a size with these two. Without a compiler to give the second, it goes by the estimate."""
         stages, checkpoint = self.stages, self._checkpoint
         earlier, self._mix = len(stages.warnings), None
         corpus = calibration_text(stages, self.plan, checkpoint)
+        questions = []
+        if self.plan.min_exact is not None:  # now, so that data without answers costs no time
+            questions = stages.aside(
+                "tokenizer", lambda: questions_to_answer(self.plan, corpus, checkpoint.tokenizer())
+            )
         if self.plan.chooses_mix:
             self.plan, self._mix = choose_mix(stages, self.plan, checkpoint, corpus, tokenizer_bytes, file_bytes)
         self.entry, self._tuning = finished_quantization(stages, self.plan, checkpoint, corpus)
         self.weights, self._calibration = self.entry.folder / QUANTIZED, corpus.calibration
         stages.listener = partial(_send_as_quantized, stages.listener)
-        self._warnings = stages.warnings[earlier:] + widened_projections(self.plan, self.entry)
+        self._warnings += stages.warnings[earlier:] + widened_projections(self.plan, self.entry)
         del stages.warnings[earlier:]
-        self.reports: list[Pending[Measurement]] = []
-        if self.plan.verify:
-            self.reports.append(measuring(stages, self.plan, checkpoint, self.entry, corpus))
+        self._measuring = measuring(stages, self.plan, checkpoint, self.entry, corpus) if self.plan.verify else None
+        self._answering = answering(stages, self.plan, checkpoint, self.entry, questions) if questions else None
+        self.reports = [task for task in (self._measuring, self._answering) if task]
 
     def manifest(self) -> QuantizedManifest:
-        """Once the `reports` are finished. Raises GateError for a model that is too far from float."""
+        """Once the `reports` are finished. Raises GateError for a model that is too far from float or the data."""
         plan, quality, warnings = self.plan, None, self._warnings
-        for measured in (report.result() for report in self.reports):
-            judge_quality(plan, self.entry, measured.quality)
+        answers = self._answering.result() if self._answering else None
+        if self._measuring:
+            measured = self._measuring.result()
             quality, warnings = measured.quality, warnings + measured.warnings
+            gates = Gates(max_perplexity=plan.max_perplexity, min_exact=plan.min_exact)
+            gates.check(quality.text, quality.perplexity, quality.float_perplexity, answers)
+            judge_quality(plan, self.entry, quality)
         return QuantizedManifest(
             versions=library_versions(),
             model=ModelRecord(
@@ -96,7 +124,8 @@ class FirstHalf:
             device=plan.device,
             stop_tokens=self.stop_tokens,
             quality=quality,
-            notes=[*map(without_folders, plan.model_notes)],
+            answers=answers,
+            notes=[*map(without_folders, plan.model_notes), *([self._preamble_note] if self.preamble.parts else [])],
             warnings=[*dict.fromkeys(map(without_folders, warnings))],
             seconds=self.stages.seconds,
             fingerprint=self._fingerprint,

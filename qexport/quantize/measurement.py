@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from qexport.bundle.answer_report import AnswerShares
 from qexport.bundle.manifest import QUANTIZED, Quality
 from qexport.checkpoints.placement import placed
 from qexport.data.calibration import Corpus
@@ -21,6 +22,7 @@ from qexport.quantized.model import QuantizedModel, read_header
 from qexport.quantized.simulation import Simulation
 from qexport.verify import quality
 from qexport.verify.advice import advice
+from qexport.verify.answers import Question, answered, report, writer_of
 
 
 class Measurement(Record):
@@ -57,3 +59,25 @@ def _measure(
 def judge_quality(plan: Plan, quantized: Entry, measured: Quality) -> None:
     advise = partial(advice, read_header(quantized.folder / QUANTIZED), plan.recipe_details, find_soc(plan.soc))
     quality.judge(measured, plan.max_kl, advise)
+
+
+def answering(
+    stages: Stages, plan: Plan, checkpoint: Checkpoint, quantized: Entry, questions: list[Question]
+) -> Pending[AnswerShares]:
+    entry, size = stages.entry("answers", quantized.key, questions), report_bytes(plan.architecture, plan.workload)
+    work = partial(_answer, plan, checkpoint, quantized, questions)
+    name = "Answer the conversations"
+    return stages.pending(name, entry, AnswerShares, work, device=plan.device, memory=size, fills_gaps=True)
+
+
+def _answer(
+    plan: Plan, checkpoint: Checkpoint, quantized: Entry, questions: list[Question], advance: Advance
+) -> AnswerShares:
+    tokenizer = checkpoint.tokenizer()
+    models = (
+        Simulation(QuantizedModel(quantized.folder / QUANTIZED), plan.device).resident(),
+        FloatSession(placed(checkpoint.float_model(), plan.device), plan.context, plan.device),
+    )
+    texts = [answered(questions, writer_of(model, tokenizer.stop_tokens()), tokenizer, advance) for model in models]
+    checkpoint.check_unchanged()
+    return report(questions, *texts).shares

@@ -4,10 +4,13 @@ from functools import partial
 
 from qexport.data import builtin_corpus
 from qexport.data.calibration import HELD_OUT_TOKENS, Corpus, Origin, corpus_from_conversations, corpus_from_text
+from qexport.data.chat import render, template_warnings
 from qexport.data.eval_set import EvalSet, eval_set_of, eval_set_of_windows
 from qexport.data.lm_eval_tasks import task_text
-from qexport.data.reading import public_name
+from qexport.data.preamble import Preamble
+from qexport.data.reading import Data, public_name
 from qexport.data.sources import CALIBRATION, EVALUATION, DownloadError, load_data
+from qexport.errors import InputError
 from qexport.events import Advance, Notice
 from qexport.host.cache import digest
 from qexport.host.isolation import run_in_fork
@@ -15,6 +18,7 @@ from qexport.host.stages import Stages
 from qexport.plan.plan import Plan
 from qexport.quantize.checkpoint import Checkpoint
 from qexport.tokenizer.tokenizer import Tokenizer
+from qexport.verify.answers import Question, questions_of
 
 DEFAULT_TASK = "wikitext"
 HELD_OUT = "a held-out part of {}"
@@ -50,7 +54,7 @@ def _corpus_warnings(plan: Plan, corpus: Corpus) -> list[str]:
 
 def data_warnings(plan: Plan, tokenizer: Tokenizer) -> list[str]:
     """What an export would say about the user's data. It needs no weights."""
-    warnings = []
+    _, warnings = app_preamble(plan, tokenizer)
     if plan.calib_data:
         corpus = _corpus(plan, tokenizer)
         warnings += _corpus_warnings(plan, corpus)
@@ -72,6 +76,7 @@ def _corpus(plan: Plan, tokenizer: Tokenizer) -> Corpus:
         text = task_text(source, CHARACTERS_PER_TOKEN * (plan.calib_tokens + HELD_OUT_TOKENS))
         return corpus_from_text(text, "task", source, *sizes)
     name, data = load_data(source, CALIBRATION, plan.calib_identity)
+    data = plan.preamble.applied_to(data)
     origin: Origin = "file" if plan.calib_file else "dataset"
     if isinstance(data, str):
         return corpus_from_text(data, origin, name, *sizes)
@@ -106,4 +111,34 @@ def check_evaluation_text(plan: Plan, checkpoint: Checkpoint) -> EvalSet | None:
 
 def _evaluation_text(plan: Plan, source: str, tokenizer: Tokenizer) -> EvalSet:
     name, data = load_data(source, EVALUATION, plan.eval_identity)
-    return eval_set_of(name, data, tokenizer, plan.eval_tokens, plan.context, tokenizer.stop_tokens())
+    return eval_set_of(
+        name, plan.preamble.applied_to(data), tokenizer, plan.eval_tokens, plan.context, tokenizer.stop_tokens()
+    )
+
+
+def app_preamble(plan: Plan, tokenizer: Tokenizer) -> tuple[Preamble, list[str]]:
+    """The flags' parts, or else those that all of the user's conversations share. Also returns warnings."""
+    sources = ((plan.calib_data, CALIBRATION, plan.calib_identity), (plan.eval_text, EVALUATION, plan.eval_identity))
+    read = [load_data(source, what, identity)[1] for source, what, identity in sources if source]
+    preamble = plan.preamble.over(
+        Preamble.shared_by([one for data in read if not isinstance(data, str) for one in data])
+    )
+    if not preamble.parts:
+        return Preamble(), []
+    trial = preamble.asking("Hi").model_copy(update={"place": f"The {' and '.join(preamble.parts)}"})
+    if (count := len(render(tokenizer, trial, open_turn=True))) >= plan.longest_prompt:
+        raise InputError(
+            f"With the {' and '.join(preamble.parts)}, the shortest prompt has {count} tokens, and only "
+            f"{plan.longest_prompt} fit. Shorten them, or use a longer --context."
+        )
+    return preamble, template_warnings(tokenizer, [trial])
+
+
+def questions_to_answer(plan: Plan, corpus: Corpus, tokenizer: Tokenizer) -> list[Question]:
+    """For `--min-exact`: of the conversations that quality is measured on."""
+    name: str = corpus.calibration.name
+    data: Data = corpus.held_out_conversations or ""
+    if plan.eval_text:
+        name, data = load_data(plan.eval_text, EVALUATION, plan.eval_identity)
+    sizes = plan.context, tokenizer.stop_tokens(), plan.eval_tokens
+    return questions_of(plan.preamble.applied_to(data), name, tokenizer, *sizes)

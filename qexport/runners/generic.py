@@ -94,7 +94,7 @@ class GenericRunner(Runner):
         from qexport.tokenizer.runtime_tokenizer import composes, read_json
 
         tokenizer, setup, prompt, escaping = request.tokenizer, request.setup, request.prompt, None
-        text = tokenizer.prompt_text(unicodedata.normalize("NFC", prompt) if composes(tokenizer) else prompt)
+        text = unicodedata.normalize("NFC", prompt) if composes(tokenizer) else prompt
         if setup.tokenizer_path in request.names and setup.tokenizer_path.endswith(".json"):
             content = with_escapes(read_json(request.folder / setup.tokenizer_path))
             escaping = json.dumps(content, ensure_ascii=False).encode()

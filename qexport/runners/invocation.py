@@ -22,7 +22,8 @@ class Request(NamedTuple):
     file: FileSettings
     setup: RunnerSetup
     tokenizer: "Tokenizer"
-    prompt: str
+    prompt: str  # in the model's format, with its BOS written out
+    ids: list[int]
     temperature: float
 
     @property

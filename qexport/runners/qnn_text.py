@@ -150,7 +150,7 @@ class QnnTextRunner(Runner):
             program=self.program,
             arguments=[*self.arguments(request.file, request.setup), *_sampling_arguments(request), *files],
             prompt_file=PROMPT_FILE,
-            prompt=prompt_bytes(request.tokenizer.prompt(request.prompt)),
+            prompt=prompt_bytes(request.ids),
             echo=PROMPT_FILE,
             stop_texts=request.stop_texts,
             answer_file=self.answer_file,

@@ -68,6 +68,20 @@ def compare_simulation(
     return _summary(scores, text, "sim")
 
 
+def perplexity(session: Session, passages: list[Passage]) -> float:
+    """Of a model by itself."""
+    losses = []
+    for tokens, scored in passages:
+        session.reset()
+        chosen: list[Tensor] = []
+        for start in range(0, len(tokens) - 1, HOST_CALL):
+            following = torch.tensor(tokens[start + 1 : start + 1 + HOST_CALL])
+            logits = session.feed(tokens[start : start + len(following)])
+            chosen.append(torch.nn.functional.cross_entropy(logits, following, reduction="none"))
+        losses += [torch.cat(chosen)[[row for row in scored if row < len(tokens) - 1]]] if chosen else []
+    return float(torch.cat(losses).double().mean().exp())
+
+
 def _summary(scores: list[Tensor], text: str, backend: str) -> Quality:
     position, kl, agrees, float_loss, loss = torch.cat(scores).double().T
     gap = (loss - float_loss)[loss.isfinite()]
@@ -119,11 +133,11 @@ def with_answers(
     room = reference.context - LOOP_TOKENS
     prompts = [prompt._replace(tokens=prompt.tokens[-room:]) for prompt in prompts]
     asked, stops = [prompt.tokens for prompt in prompts], set(tokenizer.stop_tokens())
+    limits = [samples.answer_limit(prompt, reference.context) for prompt in asked]
     exact, rounded = (
-        samples.answers(step, asked, reference.context, stops)
+        samples.answers(step, asked, limits, stops)
         for step in (samples.float_steps(reference, asked), samples.simulated_steps(simulation, asked))
     )
-    limits = [samples.answer_limit(prompt, reference.context) for prompt in asked]
     answers = [
         Answer(
             prompt=prompt.text,

@@ -1,4 +1,4 @@
-"""The report's sample answers: greedy, and all in step, so that one pass through the weights serves every prompt."""
+"""Greedy answers, all in step, so that one pass through the weights serves every prompt."""
 
 from collections.abc import Callable, Collection
 
@@ -17,8 +17,7 @@ def answer_limit(prompt: list[int], context: int) -> int:
     return min(ANSWER_TOKENS, context - len(prompt))
 
 
-def answers(step: Step, prompts: list[list[int]], context: int, stops: Collection[int]) -> list[list[int]]:
-    limits = [answer_limit(prompt, context) for prompt in prompts]
+def answers(step: Step, prompts: list[list[int]], limits: list[int], stops: Collection[int]) -> list[list[int]]:
     written: list[list[int]] = [[] for _ in prompts]
     going, unread = set(range(len(prompts))), prompts
     while going:
@@ -55,9 +54,9 @@ def float_steps(reference: FloatSession, prompts: list[list[int]]) -> Step:
     return step
 
 
-def simulated_steps(simulation: Simulation, prompts: list[list[int]]) -> Step:
+def simulated_steps(simulation: Simulation, prompts: list[list[int]], longest: int = ANSWER_TOKENS) -> Step:
     head = simulation.section("head")
-    memories = [Memory(simulation.model, len(prompt) + ANSWER_TOKENS, simulation.device) for prompt in prompts]
+    memories = [Memory(simulation.model, len(prompt) + longest, simulation.device) for prompt in prompts]
 
     def step(unread: list[list[int]]) -> list[int]:
         last = [states[:, -1:] for wires in simulation.read(unread, memories=memories) for states in wires.values()]

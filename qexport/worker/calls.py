@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qexport.bundle.manifest import AnyManifest
-from qexport.bundle.stored import Backend, Evaluation, StoredBundle, StoredModel
+from qexport.bundle.stored import Backend, EvalRequest, Evaluation, StoredBundle, StoredModel
 from qexport.bundle.verification import Verification
 from qexport.data.conversations import Conversation, Message
 from qexport.events import Event, Listener
@@ -77,15 +77,12 @@ def chat(
 def evaluate(
     bundle: StoredModel,
     backend: Backend,
-    text: str | None,
-    tokens: int,
-    names: list[str],
-    limit: int | None,
+    request: EvalRequest,
     listener: Listener,
 ) -> Evaluation:
     with importing_libraries():
         from qexport.worker.evaluation import evaluate
-    return evaluate(bundle, backend, text, tokens, names, limit, listener)
+    return evaluate(bundle, backend, request, listener)
 
 
 def verify(bundle: StoredBundle, listener: Listener) -> Verification:

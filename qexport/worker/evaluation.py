@@ -1,10 +1,15 @@
 """The worker's side of using a quantized model or a bundle: its sessions, and `eval`."""
 
+from functools import cached_property
+from typing import Any
+
+from qexport.bundle.answer_report import Baseline
 from qexport.bundle.manifest import QUANTIZED, Manifest
-from qexport.bundle.stored import Backend, Evaluation, StoredBundle, StoredModel
+from qexport.bundle.stored import Backend, EvalRequest, Evaluation, StoredBundle, StoredModel
 from qexport.checkpoints.loading import load_model
 from qexport.data.eval_set import eval_set_of
 from qexport.data.lm_eval_tasks import load_tasks
+from qexport.data.reading import Data
 from qexport.data.sources import EVALUATION, load_data
 from qexport.errors import InputError
 from qexport.events import Listener, Notice, stage
@@ -14,7 +19,7 @@ from qexport.inference.session import FloatSession, Session, simulated_session
 from qexport.quantized.simulation import Simulation
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.upgrade import open_model
-from qexport.verify import quality
+from qexport.verify import answers, quality
 
 
 def open_tokenizer(bundle: StoredModel) -> Tokenizer:
@@ -37,42 +42,86 @@ def open_session(bundle: StoredModel, backend: Backend) -> Session:
     raise InputError(f"The backend {backend!r} is unknown. Choose sim, emulator or float.")
 
 
-def evaluate(
-    bundle: StoredModel,
-    backend: Backend,
-    text: str | None,
-    tokens: int,
-    names: list[str],
-    limit: int | None,
-    listener: Listener,
-) -> Evaluation:
-    tokenizer, record = open_tokenizer(bundle), bundle.manifest.model
+def evaluate(bundle: StoredModel, backend: Backend, request: EvalRequest, listener: Listener) -> Evaluation:
+    record = bundle.manifest.model
     stamps = Stamps.of(record.files())  # the weights are read from disk as they are used
-    context, stops = bundle.manifest.settings.context, bundle.manifest.stop_tokens
-    unseen = eval_set_of(*load_data(text, EVALUATION), tokenizer, tokens, context, stops) if text else None
-    tasks = load_tasks(names)
-    measured, scores = None, dict[str, dict[str, dict[str, float]]]()
-    reference, other = FloatSession(load_model(record, record.adapter), context), None
-    if unseen:
-        for warning in unseen.warnings:
+    data = load_data(request.text, EVALUATION) if request.text else None
+    own = _Evaluated(bundle, backend, request, data, listener)
+    tasks, result = load_tasks(request.tasks), dict[str, Any]()
+    reference = FloatSession(load_model(record, record.adapter), own.context)
+    if eval_set := own.eval_set:
+        for warning in eval_set.warnings:
             listener(Notice(warning))
         with stage(listener, "Compare with float") as advance:
             if backend == "sim":
-                simulation = Simulation(open_model(bundle.path / QUANTIZED))
                 with threads_per_op(1):  # as in the export, whose figures these repeat
-                    measured = quality.compare_simulation(reference, simulation, unseen.passages, unseen.name, advance)
+                    result["quality"] = quality.compare_simulation(
+                        reference, own.simulation, eval_set.passages, eval_set.name, advance
+                    )
             else:
-                other = open_session(bundle, backend)
-                measured = quality.compare(reference, other, unseen.passages, unseen.name, backend, advance)
-    if tasks:
-        from qexport.inference.harness import (
-            SessionLM,  # lm-eval is slow to import
-            run_tasks,  # lm-eval is slow to import
+                result["quality"] = quality.compare(
+                    reference, own.session, eval_set.passages, eval_set.name, backend, advance
+                )
+    if own.questions:
+        result["answers"] = answers.report(own.questions, own.texts, own.answered(reference, "float"))
+    if request.baseline:
+        result["baseline"] = _baseline(
+            own, _Evaluated(request.baseline, "sim", request, data, listener, "the baseline")
         )
+    if tasks:
+        from qexport.inference.harness import SessionLM, run_tasks  # lm-eval is slow to import
 
-        for label, session in {"float": reference, backend: other or open_session(bundle, backend)}.items():
+        for label, session in {"float": reference, backend: own.session}.items():
             with stage(listener, f"Run tasks on {label}"):
-                for task, metrics in run_tasks(SessionLM(session, tokenizer, stops), tasks, limit).items():
-                    scores.setdefault(task, {})[label] = metrics
+                for task, metrics in run_tasks(
+                    SessionLM(session, own.tokenizer, own.stops), tasks, request.limit
+                ).items():
+                    result.setdefault("tasks", {}).setdefault(task, {})[label] = metrics
     stamps.check()
-    return Evaluation(quality=measured, tasks=scores)
+    return Evaluation(**result)
+
+
+class _Evaluated:
+    """A model with the data in its own tokens, after its own system prompt and tools."""
+
+    def __init__(
+        self,
+        bundle: StoredModel,
+        backend: Backend,
+        request: EvalRequest,
+        data: tuple[str, Data] | None,
+        listener: Listener,
+        label: str | None = None,
+    ) -> None:
+        self._bundle, self._backend, self._listener, self._label = bundle, backend, listener, label or backend
+        self.tokenizer, self.stops = open_tokenizer(bundle), bundle.manifest.stop_tokens
+        self.context = bundle.manifest.settings.context
+        self.eval_set, self.questions = None, list[answers.Question]()
+        if data is None:
+            return
+        name, rows = data[0], request.preamble.over(bundle.preamble).applied_to(data[1])
+        self.eval_set = eval_set_of(name, rows, self.tokenizer, request.tokens, self.context, self.stops)
+        if request.answers or (request.baseline and not isinstance(rows, str)):
+            self.questions = answers.questions_of(rows[: request.limit], name, self.tokenizer, self.context, self.stops)
+
+    @cached_property
+    def simulation(self) -> Simulation:
+        return Simulation(open_model(self._bundle.path / QUANTIZED))
+
+    @cached_property
+    def session(self) -> Session:
+        return open_session(self._bundle, self._backend)
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return self.answered(self.simulation.resident() if self._backend == "sim" else self.session, self._label)
+
+    def answered(self, model: Simulation | Session, label: str) -> list[str]:
+        with stage(self._listener, f"Answer with {label}") as advance, threads_per_op(1):
+            return answers.answered(self.questions, answers.writer_of(model, self.stops), self.tokenizer, advance)
+
+
+def _baseline(new: _Evaluated, old: _Evaluated) -> Baseline:
+    assert old.eval_set, "a baseline is compared on data"
+    changes = answers.compared(new.questions, new.texts, old.questions, old.texts) if old.questions else {}
+    return Baseline(perplexity=quality.perplexity(old.session, old.eval_set.passages), **changes)

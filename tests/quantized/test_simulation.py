@@ -80,4 +80,4 @@ def test_the_report_a_layer_at_a_time_is_that_of_a_session(tokenizer, monkeypatc
 def test_padding_changes_no_float_answer(family):
     reference, prompts = FloatSession(make_model(**family), CONTEXT), [random_tokens(count) for count in (3, 20)]
     alone = [list(greedy(reference, prompt, ANSWER_TOKENS, set())) for prompt in prompts]
-    assert samples.answers(samples.float_steps(reference, prompts), prompts, CONTEXT, ()) == alone
+    assert samples.answers(samples.float_steps(reference, prompts), prompts, [ANSWER_TOKENS] * 2, ()) == alone
