@@ -101,7 +101,7 @@ def test_the_commands_parse(path, parse):
         "qexport smollm2_135m --soc SM8550 --recipe 16a3w",
         "uv run qexport compile folder --soc SM8550 --recipe auto",
         "adb logcat -d | qexport explain --log -",
-        "qexport deploy bundle \\\n    --runner runner",
+        "qexport deploy bundle \\\n    --runer runner",
         "qexport cache clear",
     ],
 )

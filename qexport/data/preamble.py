@@ -94,6 +94,20 @@ class Preamble(Record):
     def applied_to(self, data: Data) -> Data:
         return data if isinstance(data, str) else [*map(self.applied, data)]
 
+    def imposed_on(self, data: Data) -> Data:
+        """The conversations with these parts in place of their own, since the app will send these."""
+        return data if isinstance(data, str) else [self.applied(self._emptied(one)) for one in data]
+
+    def _emptied(self, conversation: Conversation) -> Conversation:
+        drops_system = self.system is not None and _system(conversation) is not None
+        options = conversation.chat_template_kwargs
+        own = {
+            "messages": conversation.messages[1:] if drops_system else conversation.messages,
+            "tools": conversation.tools if self.tools is None else [],
+            "chat_template_kwargs": {key: options[key] for key in options if key not in self.template_options},
+        }
+        return conversation.model_copy(update=own)
+
     def asking(self, question: str) -> Conversation:
         return self.applied(Conversation(messages=[{"role": "user", "content": question}]))
 

@@ -76,7 +76,7 @@ def _corpus(plan: Plan, tokenizer: Tokenizer) -> Corpus:
         text = task_text(source, CHARACTERS_PER_TOKEN * (plan.calib_tokens + HELD_OUT_TOKENS))
         return corpus_from_text(text, "task", source, *sizes)
     name, data = load_data(source, CALIBRATION, plan.calib_identity)
-    data = plan.preamble.applied_to(data)
+    data = plan.preamble.imposed_on(data)
     origin: Origin = "file" if plan.calib_file else "dataset"
     if isinstance(data, str):
         return corpus_from_text(data, origin, name, *sizes)
@@ -112,7 +112,7 @@ def check_evaluation_text(plan: Plan, checkpoint: Checkpoint) -> EvalSet | None:
 def _evaluation_text(plan: Plan, source: str, tokenizer: Tokenizer) -> EvalSet:
     name, data = load_data(source, EVALUATION, plan.eval_identity)
     return eval_set_of(
-        name, plan.preamble.applied_to(data), tokenizer, plan.eval_tokens, plan.context, tokenizer.stop_tokens()
+        name, plan.preamble.imposed_on(data), tokenizer, plan.eval_tokens, plan.context, tokenizer.stop_tokens()
     )
 
 
@@ -141,4 +141,4 @@ def questions_to_answer(plan: Plan, corpus: Corpus, tokenizer: Tokenizer) -> lis
     if plan.eval_text:
         name, data = load_data(plan.eval_text, EVALUATION, plan.eval_identity)
     sizes = plan.context, tokenizer.stop_tokens(), plan.eval_tokens
-    return questions_of(plan.preamble.applied_to(data), name, tokenizer, *sizes)
+    return questions_of(plan.preamble.imposed_on(data), name, tokenizer, *sizes)

@@ -132,7 +132,7 @@ def _equal_calls(questions: Sequence[Question], texts: list[str]) -> float | Non
 
 
 def same_calls(expected: str, written: str) -> bool:
-    """Whether an app would make the same calls. Templates write them as JSON, or the name beside the arguments' JSON."""
+    """Whether an app would make the same calls. Templates write them as JSON, or as a name beside JSON."""
     return _without_json(expected) == _without_json(written)
 
 

@@ -99,7 +99,7 @@ class _Evaluated:
         self.eval_set, self.questions = None, list[answers.Question]()
         if data is None:
             return
-        name, rows = data[0], request.preamble.over(bundle.preamble).applied_to(data[1])
+        name, rows = data[0], request.preamble.imposed_on(bundle.preamble.applied_to(data[1]))
         self.eval_set = eval_set_of(name, rows, self.tokenizer, request.tokens, self.context, self.stops)
         if request.answers or (request.baseline and not isinstance(rows, str)):
             self.questions = answers.questions_of(rows[: request.limit], name, self.tokenizer, self.context, self.stops)

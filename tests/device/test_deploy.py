@@ -71,6 +71,21 @@ def test_prompts_and_paths_stay_text(deploy, phone, bundle, tmp_path):
     assert not list(tmp_path.rglob("x"))
 
 
+def test_dry_run_needs_no_runner_and_no_libraries(bundle, capsys):
+    result = run(capsys, "deploy", bundle.path, "--dry-run")
+    assert result.code == 0 and all(
+        f"push {name}" in result.out for name in ("qnn_llama_runner", "libQnnHtpV73Skel.so")
+    )
+    assert run(capsys, "deploy", bundle.path).code == 2
+
+
+def test_the_device_gets_the_system_prompt(deploy, phone, bundle):
+    assert deploy("--system", "seven boats", "--prompt", "why?").code == 0
+    turns = [{"role": "system", "content": "seven boats"}, {"role": "user", "content": "why?"}]
+    expected = AutoTokenizer.from_pretrained(bundle.path).apply_chat_template(turns, add_generation_prompt=True)
+    assert ids_on(phone) == expected["input_ids"]
+
+
 def test_dry_run_asks_no_device_and_its_commands_work(deploy, phone, bundle):
     commands = deploy("--dry-run", "--serial", "abc123", "--prompt", "why $(not)?").out
     assert phone.calls == ""
