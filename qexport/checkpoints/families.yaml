@@ -1,7 +1,8 @@
 # The tested values of `model_type`. Transformers defines each model; a row holds what it cannot tell us.
 #   runner: the runner's decoder_model_version, unless another one fits the chat template better
 #   window_mask: the runner passes a second mask, for sliding windows, under this version name
-#   post_norms: norms follow attention and the MLP, so a rotation cannot be folded through the layer
+#   post_norms: norms follow attention and the MLP, so a rotation cannot be folded through the layer. Such a
+#     norm's gain cannot move in front of it, and behind it a rotation would cost a whole matrix more
 #   interleaved_rope: RoPE pairs neighbouring channels, not channel i with i + D/2
 #   defaults: transformers' values for keys that a config.json may leave out, where they are not Llama's.
 #     The plan reads a config without transformers, which would import torch.

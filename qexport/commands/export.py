@@ -13,7 +13,7 @@ from qexport.bundle.describe import runner_command, size, speed_line, summary_ro
 from qexport.bundle.manifest import Manifest
 from qexport.bundle.publishing import check_output
 from qexport.commands import output
-from qexport.commands.progress import duration
+from qexport.commands.progress import Countdown, duration
 from qexport.commands.prompt_flags import MaxPerplexity, MinExact, System, TemplateOption, Tools
 from qexport.errors import InputError
 from qexport.host.redaction import last_name
@@ -180,7 +180,7 @@ def _carry_out(plan: BundlePlan, summarize: bool) -> Quantized:
         output.print_labelled("Note", "cyan", note)
     for warning in plan.warnings:
         output.warn(warning)
-    with output.showing_progress() as listener:
+    with output.showing_progress(Countdown(plan.estimates)) as listener:
         result = api.run_plan(plan, listener)
     if summarize:
         _print_summary(result)

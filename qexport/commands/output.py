@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from qexport.commands.progress import Pace
+from qexport.commands.progress import Countdown, Pace
 from qexport.errors import QexportError
 from qexport.events import Event, Listener, Notice, Progress
 from qexport.files.printable import printable
@@ -79,7 +79,7 @@ def can_redraw() -> bool:
 
 
 @contextmanager
-def showing_progress() -> Iterator[Listener]:
+def showing_progress(whole: Countdown | None = None) -> Iterator[Listener]:
     """Each running stage with its time left, as a bar or now and then as a line, and a line for each finished one."""
     bar = progress.Progress(
         progress.SpinnerColumn(),
@@ -93,6 +93,8 @@ def showing_progress() -> Iterator[Listener]:
         refresh_per_second=4,
     )
     starting = bar.add_task("Starting", total=None, status="")
+    if whole:  # which is turned into text at each redraw
+        bar.add_task("Export", total=None, status=whole)
     running: dict[str, tuple[progress.TaskID, Pace]] = {}
 
     def listen(event: Event) -> None:
@@ -104,15 +106,18 @@ def showing_progress() -> Iterator[Listener]:
             bar.update(starting, visible=False)
             running[event.stage] = bar.add_task(printable(event.stage), total=None, status=""), Pace(event)
         task, pace = running[event.stage]
+        if not event.finished:
+            pace.follow(event)
+        if whole:
+            whole.follow(pace, event)
         if event.finished:
             bar.remove_task(running.pop(event.stage)[0])
             took = "cached" if event.cached else f"{pace.seconds:.0f} s"
             err.print(Text.assemble(("✓ ", "green"), printable(event.stage), (f"  {took}", "dim")))
             return
-        pace.follow(event)
         bar.update(task, completed=event.done, total=event.total or None, status=pace.status)
         if not can_redraw() and (line := pace.line_for_log()):
-            err.print(f"  {line}", soft_wrap=True)
+            err.print(f"  {line}. {whole}" if whole else f"  {line}", soft_wrap=True)
 
     with bar:
         yield listen

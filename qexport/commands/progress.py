@@ -1,13 +1,16 @@
 """How far a stage has come, and how long the rest will take."""
 
+import math
 from collections import deque
 from time import monotonic
 
 from qexport.events import Progress
+from qexport.plan.estimates import Estimates
 
 # Only the latest steps count: a resumed stage passes those that are cached in no time.
 STEPS_TIMED = 8
 LOG_EVERY_SECONDS = 30
+QUANTIZE = "Quantize"
 
 
 class Pace:
@@ -29,16 +32,18 @@ class Pace:
         return monotonic() - self._began
 
     @property
+    def left(self) -> float | None:
+        done, total = self.latest.done, self.latest.total
+        if not self._steps or not self._steps[0][1] < done < total:
+            return None
+        (start, done_at_start), (end, _) = self._steps[0], self._steps[-1]
+        return (end - start) / (done - done_at_start) * (total - done)
+
+    @property
     def status(self) -> str:
         """Such as `12/32, about 3 min left`. Empty where the stage's length is not known."""
-        done, total = self.latest.done, self.latest.total
-        if not total:
-            return ""
-        (start, done_at_start), (end, _) = self._steps[0], self._steps[-1]
-        if not done_at_start < done < total:
-            return f"{done}/{total}"
-        left = (end - start) / (done - done_at_start) * (total - done)
-        return f"{done}/{total}, about {duration(left)} left"
+        steps = f"{self.latest.done}/{self.latest.total}" if self.latest.total else ""
+        return steps if self.left is None else f"{steps}, about {duration(self.left)} left"
 
     def line_for_log(self) -> str | None:
         """Now and then, a line to stand in for the bar that a log cannot show."""
@@ -46,6 +51,30 @@ class Pace:
             return None
         self._logged = monotonic()
         return f"{self.latest.stage}  {self.status}"
+
+
+class Countdown:
+    """The time left for a whole export: the plan's prediction, corrected by how fast the host quantizes."""
+
+    def __init__(self, estimates: Estimates) -> None:
+        self._predicted, self._began = estimates, monotonic()
+        self._end = self._began + estimates.seconds
+        self._quantized = False
+
+    def follow(self, pace: Pace, event: Progress) -> None:
+        left = 0 if event.finished else pace.left
+        if event.stage != QUANTIZE or self._quantized or left is None:
+            return
+        self._quantized = event.finished
+        earlier = monotonic() - pace.seconds - self._began
+        later = max(self._predicted.seconds - self._predicted.quantizing_seconds - earlier, 0)
+        # That tells only part of how slow the compiler will be. A quick stage may have been resumed.
+        slower = math.sqrt(max((pace.seconds + left) / max(self._predicted.quantizing_seconds, 1), 1))
+        self._end = monotonic() + left + slower * later
+
+    def __str__(self) -> str:
+        left = self._end - monotonic()
+        return f"About {duration(left)} left in all" if left > 0 else "This takes longer than predicted"
 
 
 def duration(seconds: float) -> str:

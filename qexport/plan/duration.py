@@ -52,9 +52,9 @@ def export_seconds(
     model: Architecture, recipe: Recipe, target: Target, work: Workload, cores: int, side_by_side: float
 ) -> int:
     """`side_by_side` is how many of the compiler's and the emulator's tasks the memory holds at once."""
-    host, threads = slowness(), 1 + THREAD_SHARE * (cores - 1)
+    host = slowness()
     methods, report = len(target.methods), host.products * _report(model, work) if work.measures else 0
-    first = host.products * _quantizing(model, work) / threads if work.quantizes else 0
+    first = quantizing_seconds(model, work, cores)
     if not work.compiles:
         return _rounded(host.code * STARTUP_SECONDS + first + report / cores)
     tasks = [methods * seconds for seconds in _compiling(model, target)]
@@ -65,6 +65,11 @@ def export_seconds(
     later = max(alone, (host.code * sum(tasks) + report) / cores)
     seconds = host.code * (STARTUP_SECONDS + TRACE_SECONDS_PER_METHOD * methods / min(methods, cores)) + later
     return _rounded(first + seconds)
+
+
+def quantizing_seconds(model: Architecture, work: Workload, cores: int) -> float:
+    threads = 1 + THREAD_SHARE * (cores - 1)
+    return slowness().products * _quantizing(model, work) / threads if work.quantizes else 0
 
 
 def _rounded(seconds: float) -> int:

@@ -25,6 +25,7 @@ class Estimates(Sizes):
     compiler_memory_bytes: int = 0  # for the largest shard
     disk_bytes: int  # the bundle and the stage cache
     seconds: int = 0  # on this host's CPU, from an empty cache
+    quantizing_seconds: int = 0  # the part of them for one quantization
 
 
 def matrix_bytes(rows: int, columns: int, form: WeightFormat) -> int:

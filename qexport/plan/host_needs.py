@@ -12,7 +12,7 @@ from qexport.host.cache import cache_root
 from qexport.host.cores import cores
 from qexport.host.memory import LIMIT_VARIABLE, allowed_memory, free_memory, total_memory
 from qexport.plan import memory_needs
-from qexport.plan.duration import export_seconds
+from qexport.plan.duration import export_seconds, quantizing_seconds
 from qexport.plan.emulator_runs import planned_checks
 from qexport.plan.estimates import Estimates, sizes_of
 from qexport.plan.memory_needs import WORKER_BYTES, Workload
@@ -41,6 +41,7 @@ def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload
         # In the cache and in the bundle; for a while also the file's shards, and the twins with theirs.
         disk_bytes=2 * weights + (3 * sizes.file_bytes + 2 * weights * work.verify) * work.compiles,
         seconds=export_seconds(model, recipe, target, work, cores(), side_by_side),
+        quantizing_seconds=round(quantizing_seconds(model, work._replace(chooses_mix=False, tune=None), cores())),
     )
 
 
