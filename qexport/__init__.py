@@ -21,6 +21,7 @@ __all__ = [
     "Progress",
     "QexportError",
     "Quantized",
+    "Release",
     "compile_for_chips",
     "compile_model",
     "export",
@@ -30,6 +31,7 @@ __all__ = [
     "plan_compile",
     "plan_export",
     "plan_quantize",
+    "publish",
     "quantize_model",
 ]
 
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from qexport.batch.run import export_batch
     from qexport.batch.summary import BatchSummary, JobResult
     from qexport.bundle.manifest import Manifest
+    from qexport.bundle.release.publisher import Release, publish
     from qexport.bundle.stored import Evaluation
     from qexport.events import Generated, Notice, Progress
     from qexport.inference.requests import Generation
@@ -71,6 +74,7 @@ else:
         "batch.run": ("export_batch",),
         "batch.summary": ("BatchSummary", "JobResult"),
         "bundle.manifest": ("Manifest",),
+        "bundle.release.publisher": ("Release", "publish"),
         "bundle.stored": ("Evaluation",),
         "events": ("Generated", "Notice", "Progress"),
         "inference.requests": ("Generation",),

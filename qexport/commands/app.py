@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from qexport.commands import batch, cache_upkeep, export, on_device, tables, use
+from qexport.commands import batch, cache_upkeep, export, on_device, publish, tables, use
 from qexport.commands.repeated_options import SingleValueCommand
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,6 +19,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "chat": use.chat,
     "eval": use.evaluate,
     "verify": use.verify,
+    "publish": publish.publish,
     "inspect": on_device.inspect,
     "deploy": on_device.deploy,
     "explain": on_device.explain,
