@@ -15,7 +15,7 @@ from qexport.host import sdk
 from qexport.htp import passes
 from qexport.worker import emulation
 
-from support.checkpoints import make_model, save_checkpoint
+from support.checkpoints import edit_json, make_model, save_checkpoint
 from support.families import CASES
 from support.inprocess import run
 from support.processes import flags
@@ -42,6 +42,13 @@ def test_the_first_half_writes_a_measured_model_that_no_device_loads(quantized, 
         qexport.Bundle.open(quantized.path)
     with pytest.raises(qexport.InputError, match="qexport compile"):
         quantized.generate("Hi", backend="emulator")
+
+
+def test_figures_that_were_edited_reach_no_bundle(quantized, tmp_path):
+    copy = shutil.copytree(quantized.path, tmp_path / "copy")
+    edit_json(copy / "manifest.json", quality=quantized.manifest.quality.model_dump() | {"kl": 0.0})
+    with pytest.raises(qexport.InputError, match="was edited"):
+        qexport.plan_compile(copy, "SM8550", out=tmp_path / "out")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The plan of the second half alone, from a stored quantized model."""
 
 from qexport.bundle.manifest import AnyManifest
+from qexport.bundle.publishing import manifest_was_edited
 from qexport.bundle.stored import StoredModel
 from qexport.errors import InputError
 from qexport.plan.budget import budget_warnings, download_bytes, is_over_budget
@@ -49,6 +50,8 @@ def _assemble(
     options: ExportOptions, stored: StoredModel, soc: Soc, recipe: Recipe, prefill: int | None
 ) -> CompilePlan:
     manifest, model = stored.manifest, stored.manifest.model.architecture
+    if manifest_was_edited(stored.path, manifest):  # the new bundle would vouch for its figures
+        raise InputError(f"The manifest in {stored.path} was edited. Copy the folder again, or quantize again.")
     target = target_of(options, soc, recipe, model, prefill)
     estimates = estimate(model, recipe, target, Workload.of_compiling(options.context, options.verify))
     download = download_bytes(model, estimates.file_bytes)

@@ -45,10 +45,14 @@ def write_manifest(folder: Path, manifest: AnyManifest) -> AnyManifest:
 
 def edited_file(folder: Path, manifest: AnyManifest) -> str | None:
     """The name of a file of the bundle that is there, and is not what the export wrote."""
-    if manifest.checksum not in (None, _manifest_checksum((folder / MANIFEST).read_text(encoding="utf-8-sig"))):
+    if manifest_was_edited(folder, manifest):
         return MANIFEST
     present = (name for name in manifest.files if (folder / name).is_file())
     return next((name for name in present if file_sha256(folder / name) != manifest.files[name].sha256), None)
+
+
+def manifest_was_edited(folder: Path, manifest: AnyManifest) -> bool:
+    return manifest.checksum not in (None, _manifest_checksum((folder / MANIFEST).read_text(encoding="utf-8-sig")))
 
 
 def _manifest_checksum(text: str) -> str:

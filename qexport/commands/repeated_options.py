@@ -30,5 +30,5 @@ class SingleValueCommand(TyperCommand):
         if negations:
             raise InputError(f"{flag} and {negations[0]} contradict each other. Give one of them.")
         fix = BATCH_FIX if self.name == "export" else TASKS_FIX if flag == "--tasks" else "Give it once."
-        values_given = "twice" if flag == "--system" else f"as {first!r} and as {others[0]!r}"  # that is private text
+        values_given = "twice" if flag == "--system" else f"as {first!r} and as {others[0]!r}"  # private text
         raise InputError(f"{flag} is given {values_given}, and it takes one value. {fix}")

@@ -165,12 +165,8 @@ def _prepare(
     call = invocation_for(bundle, prompt, preamble, temperature)
     if call.tokenizer:
         files[ESCAPING_TOKENIZER] = _stored(call.tokenizer)
-    return _Payload(
-        bundle,
-        files,
-        call,
-        "\n".join(filter(None, (prompt, preamble.system, preamble.tools and json.dumps(preamble.tools)))),
-    )
+    private = prompt, preamble.system, json.dumps(preamble.tools) if preamble.tools else None
+    return _Payload(bundle, files, call, "\n".join(filter(None, private)))
 
 
 def _stored(content: bytes) -> Path:

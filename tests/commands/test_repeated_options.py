@@ -18,7 +18,8 @@ def test_no_option_takes_the_last_of_two_values(capsys, name):
             assert result.code == 2 and f"{flag} and {option.secondary_opts[0]} contradict" in result.words
         elif not option.is_flag and not option.multiple:
             result = run(capsys, name, flag, "1", f"{flag}=2")
-            assert result.code == 2 and f"{flag} is given as '1' and as '2'" in result.words
+            given = "twice" if flag == "--system" else "as '1' and as '2'"
+            assert result.code == 2 and f"{flag} is given {given}" in result.words
 
 
 def test_two_modes_are_sent_to_a_batch(capsys, checkpoint):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qexport.bundle.float_model import Name
 from qexport.bundle.manifest import MANIFEST, PROGRAM, README, TEMPLATES, Manifest, read_any_manifest, read_manifest
-from qexport.bundle.publishing import edited_file
+from qexport.bundle.publishing import manifest_was_edited
 from qexport.bundle.release.index import FILES, ChipEntry, ReleasedFile
 from qexport.bundle.stored import StoredBundle
 from qexport.data.preamble import APP_SETTINGS, Preamble
@@ -88,7 +88,7 @@ def select(folders: list[Path], advance: Advance) -> list[Candidate]:
 def _fit_manifest(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     recompile = f"`qexport compile BUNDLE --soc {manifest.settings.soc} --out NEW`"
-    if edited_file(folder, manifest.model_copy(update={"files": {}})):  # the files are read later, and only once
+    if manifest_was_edited(folder, manifest):  # the files are read later, and only once
         raise InputError(f"{folder / MANIFEST} does not match its checksum. Copy or export the bundle again.")
     if manifest.settings.emulator:
         raise InputError(f"{folder} was written for the emulator (--emulator). Make a device's with {recompile}.")
