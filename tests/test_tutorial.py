@@ -50,17 +50,22 @@ def follow_tutorial(model, folder, environment):
         assert job["quality"]["answers"] and "my money" not in json.dumps(job)
     assert len(AutoTokenizer.from_pretrained(here / "bundles/older").encode(NEW_TOKEN, add_special_tokens=False)) == 1
     assert phone.files["model.pte"].read_bytes() == (here / "bundles/mid-range/model.pte").read_bytes()
+    index = json.loads((here / "release/index.json").read_bytes())
+    published = {file["name"]: here / "release" / file["path"] for file in index["chips"]["SM7550"]["files"]}
+    assert published["model.pte"].read_bytes() == phone.files["model.pte"].read_bytes()
+    assert "help desk" in published["app/qexport.json"].read_text(encoding="utf-8")
     return json.JSONDecoder().raw_decode(printed, printed.index('{\n  "text"'))[0]
 
 
 @pytest.mark.slow
 def test_the_tutorial_runs_on_a_tiny_model(checkpoint, tmp_path):
-    answer = follow_tutorial(checkpoint, tmp_path, dict(os.environ))
+    answer = follow_tutorial(checkpoint, tmp_path, os.environ | {"MAX_PERPLEXITY": "10000"})
     assert "help desk.<|im_end|>" in AutoTokenizer.from_pretrained(checkpoint).decode(answer["prompt_ids"])
 
 
 @pytest.mark.by_hand
 def test_the_tutorial_runs_on_its_own_model(tmp_path):
     online = {name: value for name, value in os.environ.items() if name not in ("HF_HUB_OFFLINE", "OMP_NUM_THREADS")}
-    answer = follow_tutorial(re.search(r"MODEL=(\S+)", INSTALLATION)[1], tmp_path, online)
+    online |= dict(re.findall(r"([A-Z_]+)=(\S+)", INSTALLATION))
+    answer = follow_tutorial(online["MODEL"], tmp_path, online)
     assert answer["text"].startswith(NEW_TOKEN) and answer["stop_reason"] == "stop_token"
