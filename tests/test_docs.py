@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 from pathlib import Path
+from string import Template
 
 import pytest
 import typer
@@ -146,8 +147,9 @@ def test_the_yaml_examples_are_valid(tmp_path):
     text = "".join(map(read, PAGES))
     examples = [*blocks(text, "yaml"), *re.findall(r"\.yaml <<END\n(.*?)^END", text, re.DOTALL | re.MULTILINE)]
     assert len(examples) >= 4
+    variables = dict(re.findall(r"([A-Z_]+)=(\S+)", "\n".join(re.findall(r"^export .*", text, re.MULTILINE))))
     for example in examples:
-        (tmp_path / "example.yaml").write_text(example, encoding="utf-8")
+        (tmp_path / "example.yaml").write_text(Template(example).safe_substitute(variables), encoding="utf-8")
         check_yaml(tmp_path / "example.yaml")
 
 
