@@ -33,8 +33,9 @@ FIXTURE = Path(__file__).parent / "fixtures/bundle-format-1"
 def test_a_bundle_holds_what_it_promises(bundle):
     manifest = bundle.manifest
     names = {"model.pte", QUANTIZED, "README.md", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
-    names |= {"tokenizer_android.json", "templates.json"}
-    assert set(manifest.files) == names == {path.name for path in bundle.path.iterdir()} - {"manifest.json"}
+    names |= {"tokenizer_android.json", "templates.json", "app/qexport.json", "app/Conversation.kt"}
+    found = {path.relative_to(bundle.path).as_posix() for path in bundle.path.rglob("*") if path.is_file()}
+    assert set(manifest.files) == names == found - {"manifest.json"}
     assert qexport.Bundle.open(bundle.path) == bundle
     assert [(run.file, run.prefill_calls, run.decode_steps) for run in manifest.verification.runs] == [("twin", 1, 2)]
     assert 0 < manifest.quality.kl < 0.05 and manifest.quality.text == "a held-out part of prose.txt"

@@ -9,7 +9,7 @@ import jinja2
 from qexport import runners
 from qexport.bundle.answer_report import AnswerShares
 from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, AnyManifest, Manifest, Quality, Tuning
-from qexport.files.printable import UNPRINTABLE, printable
+from qexport.files.printable import printable
 from qexport.host.redaction import last_name
 from qexport.plan.speed import PROMPT_TOKENS, Speed
 from qexport.runners import android
@@ -125,14 +125,6 @@ def with_pipes(page: str) -> str:
     return "\n".join(line.replace(PIPE, "\\|" if line.startswith("|") else "|") for line in page.split("\n"))
 
 
-def kotlin_string(text: str) -> str:
-    """A literal that starts no string template and ends no Markdown fence."""
-    plain = {"\n": "\\n", '"': '\\"', "\\": "\\\\", "$": "\\$"}
-    special = rf'[\t\n"\\$`]|{UNPRINTABLE.pattern}'
-    escaped = re.sub(special, lambda found: plain.get(found[0], f"\\u{ord(found[0]):04x}"), text)
-    return f'"{escaped}"'
-
-
 def readme_of(manifest: AnyManifest) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader([Path(__file__).parent, *runners.__path__]),
@@ -141,7 +133,6 @@ def readme_of(manifest: AnyManifest) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["code"] = code_span
-    environment.filters["kotlin"] = kotlin_string
     if not isinstance(manifest, Manifest):
         template = environment.get_template("quantized.md.jinja")
         return with_pipes(template.render(**dict(manifest), rows=summary_rows(manifest)))

@@ -13,9 +13,8 @@ class AndroidModule(NamedTuple):
     """`LlmModule` with one of its runners."""
 
     model_type: int
-    runner_name: str
-    on_overflow: str  # what it does with a prompt that does not fit
-    restarts: bool  # whether `resetContext` starts a new conversation
+    adds_bos: bool  # whether it asks the tokenizer for a BOS before the first prompt
+    restarts: bool  # whether `resetContext` and `stop` work
 
 
 def qnn_runtime(compiler: str) -> str | None:

@@ -28,16 +28,15 @@ ANY_HINT = re.compile("eos|end|bos|begin|eot_id")
 def save_for_android(tokenizer: Tokenizer, vocabulary: int, folder: Path) -> tuple[AndroidSetup | None, list[str]]:
     """Write the file, and try it in the runtime's library. Returns what an app needs, and warnings."""
     opening, _, closing = tokenizer.prompt_text(QUESTION).partition(QUESTION)
-    start, between = [], tokenizer.between_turns()
-    if tokenizer.added_prefix and opening.startswith(tokenizer.prefix_text):  # the module asks for a BOS itself
-        start, opening = tokenizer.added_prefix, opening.removeprefix(tokenizer.prefix_text)
+    if start := start_of_module(tokenizer):
+        opening = opening.removeprefix(tokenizer.prefix_text)
     content = runtime_tokenizer.runtime_content(tokenizer, start)
     added = {token["id"]: token for token in content["added_tokens"]}
     stops = [token for token in tokenizer.stops_by_use() if token in added]
     if not stops:
         return None, [UNUSABLE]
 
-    written = f"{opening}{closing}{between}{tokenizer.inner.chat_template}"
+    written = f"{opening}{closing}{tokenizer.between_turns()}{tokenizer.inner.chat_template}"
     names = _choose_names(added, stops, written, max(vocabulary, *added) + 1)
     content["added_tokens"] = [
         added.get(token, added[stops[0]]) | {"id": token, "content": names[token]} for token in names
@@ -50,7 +49,7 @@ def save_for_android(tokenizer: Tokenizer, vocabulary: int, folder: Path) -> tup
         return None, [UNUSABLE]
 
     renamed = {token["content"]: names[index] for index, token in added.items() if names[index] != token["content"]}
-    opening, closing, between = (_respell(text, renamed) for text in (opening, closing, between))
+    opening, closing = respell(opening, renamed), respell(closing, renamed)
     actual = stops_of(library, EOT, vocabulary)
     warnings = check_stops(tokenizer, actual, MODULE)
     misread = runtime_tokenizer.misread_sample(
@@ -63,26 +62,24 @@ def save_for_android(tokenizer: Tokenizer, vocabulary: int, folder: Path) -> tup
         stop_tokens=actual,
         stop_texts=[library.decode(token) for token in actual],
         renamed=renamed,
-        opening=opening,
-        closing=closing,
-        between=between,
         ids_match=not misread,
         composes=runtime_tokenizer.composes(tokenizer),
     )
     return setup, warnings
 
 
+def start_of_module(tokenizer: Tokenizer) -> list[int]:
+    """What the file puts before the first prompt, since the module asks for a BOS. The app's text leaves it out."""
+    return tokenizer.added_prefix if tokenizer.prompt_text(QUESTION).startswith(tokenizer.prefix_text) else []
+
+
 def setup_for_generic_module(tokenizer: Tokenizer, library: Any, file: str, ids_match: bool) -> AndroidSetup:
     """The ordinary module reads its stop tokens from the model's file, and adds no BOS, so it needs no other names."""
-    opening, _, closing = tokenizer.prompt_text(QUESTION).partition(QUESTION)
     return AndroidSetup(
         tokenizer=file,
         stop_tokens=tokenizer.stop_tokens(),
         stop_texts=[library.decode(token) for token in tokenizer.stop_tokens()],
         renamed={},
-        opening=opening,
-        closing=closing,
-        between=tokenizer.between_turns(),
         ids_match=ids_match,
         composes=runtime_tokenizer.composes(tokenizer),
     )
@@ -107,7 +104,7 @@ def _choose_names(added: dict[int, Any], stops: list[int], written: str, first_u
     return names | {last: EOT, next(spare): BOS, first_unused + 1: EOS}  # with two candidates for EOS, it takes the BOS
 
 
-def _respell(text: str, renamed: dict[str, str]) -> str:
+def respell(text: str, renamed: dict[str, str]) -> str:
     if not renamed:
         return text
     return re.sub("|".join(map(re.escape, sorted(renamed, key=len, reverse=True))), lambda name: renamed[name[0]], text)

@@ -35,7 +35,7 @@ class GenericRunner(Runner):
     layout = "generic"
     program = "llama_main"
     page = "generic.md.jinja"
-    android = AndroidModule(model_type=1, runner_name="generic", on_overflow="fails", restarts=True)
+    android = AndroidModule(model_type=1, adds_bos=False, restarts=True)
     has_prefill = False
     keeps_cache = True
     samples_codes = False

@@ -27,7 +27,7 @@ class QnnTextRunner(Runner):
     layout = "qnn"
     program = "qnn_llama_runner"
     page = "qnn_text.md.jinja"
-    android = AndroidModule(model_type=4, runner_name="QNN", on_overflow="aborts the app", restarts=False)
+    android = AndroidModule(model_type=4, adds_bos=True, restarts=False)
     has_prefill = True
     keeps_cache = False
     samples_codes = True

@@ -4,12 +4,16 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Literal
 
+from pydantic import ConfigDict
+
+from qexport.data.preamble import APP_SETTINGS
 from qexport.files.schema import Record
 from qexport.htp.call_shapes import Lookahead
 
 RunnerLayout = Literal["qnn", "generic"]  # for qnn_llama_runner, or for the runner that all backends share
 Mode = Literal["hybrid", "kv", "lookahead"]
 PROGRAM = "model.pte"
+APP_CLASS = "app/Conversation.kt"
 DECODE, PREFILL = "kv_forward", "prefill_forward"
 EVAL_MODES = {"kv": 0, "hybrid": 1, "lookahead": 2}
 # What the runtime's tokenizer library opens when it is given a folder.
@@ -32,13 +36,12 @@ class FileSettings(Record):
 class AndroidSetup(Record):
     """What an app gives the stock `LlmModule`. Texts are spelled as `tokenizer` spells them."""
 
+    model_config = ConfigDict(extra="allow")  # older manifests have the prompt's texts here
+
     tokenizer: str
     stop_tokens: list[int]  # where the module stops, as the runtime's tokenizer library reports it
     stop_texts: list[str]
     renamed: dict[str, str]  # special tokens that have another name in `tokenizer`
-    opening: str  # before the first question
-    closing: str  # after each question
-    between: str  # from the end of an answer to the next question
     # Older manifests lack the rest.
     ids_match: bool = True  # whether sample questions got transformers' ids
     composes: bool = False  # whether the app must put a question into Unicode's NFC
@@ -66,7 +69,7 @@ class RunnerSetup(Record):
 
     def device_files(self, names: Collection[str]) -> list[str]:
         """Those that it or an app reads. The others are for transformers."""
-        read = {*self.runner_files(names), self.android and self.android.tokenizer}
+        read = {*self.runner_files(names), *((self.android.tokenizer, APP_SETTINGS) if self.android else ())}
         return [name for name in names if name in read]
 
 

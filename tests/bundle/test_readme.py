@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from qexport.bundle.describe import kotlin_string, readme_of, runner_command
+from qexport.bundle.describe import readme_of, runner_command
 from qexport.bundle.manifest import Answer, read_manifest
 from qexport.checkpoints.source import Source
 from qexport.runners.records import runner_temperature
@@ -55,14 +55,8 @@ def test_the_first_command_avoids_a_template_that_is_wrong(bundle):
 def test_the_android_steps_have_this_bundles_values(bundle):
     readme = (bundle.path / "README.md").read_text(encoding="utf-8")
     assert f'qnn-runtime:{bundle.manifest.versions["qnn"]}"' in readme
-    assert '"$folder/tokenizer_android.json"' in readme and 'listOf("<|im_end|>")' in readme
-    assert r'if (used == 0) "<|im_start|>user\n" else "<|im_end|>\n<|im_start|>user\n"' in readme
-    assert "module.generate(prompt, 64," in readme and "+ 2 > 47) return null" in readme
+    assert "`tokenizer_android.json` and `app/qexport.json`" in readme and "qexport.Conversation(folder" in readme
     assert "--mode hybrid" in readme_of(changed(bundle.manifest, settings={"mode": "kv", "prefill": None}))
-
-
-def test_a_template_stays_text_in_kotlin():
-    assert kotlin_string('$x "`\\\n\f\x7f') == r'"\$x \"\u0060\\\n\u000c\u007f"'
 
 
 def test_the_converted_temperature_gives_codes_the_logits_distribution():

@@ -6,7 +6,7 @@ import tokenizers
 from pytorch_tokenizers import CppHFTokenizer, CppSPTokenizer
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from qexport.runners.android_tokenizer import save_for_android
+from qexport.runners.android_tokenizer import respell, save_for_android, start_of_module
 from qexport.tokenizer.runtime_tokenizer import save_for_runner
 from qexport.tokenizer.tokenizer import Tokenizer
 
@@ -108,6 +108,8 @@ def test_the_android_module_stops_where_the_model_does_and_reads_its_turns(make,
     text = original.apply_chat_template(
         [{"role": role, "content": content} for role, content in turns], add_generation_prompt=True, tokenize=False
     )
-    first = device.encode(f"{app.opening}why rain{app.closing}the hills", 1, 0)
-    second = device.encode(f"{app.between}naïve boats{app.closing}", 0, 0)
+    tokenizer = Tokenizer(source)
+    start = tokenizer.prefix_text if start_of_module(tokenizer) else ""
+    opening, answer, rest = respell(text.removeprefix(start), app.renamed).partition("the hills")
+    first, second = device.encode(opening + answer, 1, 0), device.encode(rest, 0, 0)
     assert first + second == original.encode(text, add_special_tokens=False)
