@@ -4,8 +4,6 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Literal
 
-from pydantic import ConfigDict
-
 from qexport.data.preamble import APP_SETTINGS
 from qexport.files.schema import Record
 from qexport.htp.call_shapes import Lookahead
@@ -36,8 +34,6 @@ class FileSettings(Record):
 class AndroidSetup(Record):
     """What an app gives the stock `LlmModule`. Texts are spelled as `tokenizer` spells them."""
 
-    model_config = ConfigDict(extra="allow")  # older manifests have the prompt's texts here
-
     tokenizer: str
     stop_tokens: list[int]  # where the module stops, as the runtime's tokenizer library reports it
     stop_texts: list[str]
@@ -45,6 +41,10 @@ class AndroidSetup(Record):
     # Older manifests lack the rest.
     ids_match: bool = True  # whether sample questions got transformers' ids
     composes: bool = False  # whether the app must put a question into Unicode's NFC
+    # Only older manifests have these texts of a prompt.
+    opening: str | None = None
+    closing: str | None = None
+    between: str | None = None
 
 
 class RunnerSetup(Record):
