@@ -7,7 +7,7 @@ from typing import cast
 
 from qexport import upgrade
 from qexport.bundle.local_paths import clean_tokenizer_configs
-from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, TEMPLATES, ExportSettings, Manifest, QuantizedManifest
+from qexport.bundle.manifest import QUANTIZED, RECIPE, TEMPLATES, ExportSettings, Manifest, QuantizedManifest
 from qexport.bundle.publishing import seal
 from qexport.bundle.size_check import check_size, tokenizer_bytes
 from qexport.bundle.stored import StoredModel
@@ -76,7 +76,7 @@ class SecondHalf:
     def file_bytes(self, plan: BundlePlan, weights: Path) -> int:
         compiler, program = self._program(plan, weights)
         compiler.compile(program)
-        return program.file.stat().st_size
+        return sum(file.stat().st_size for file in compiler.files(program).values())
 
     def bundle(
         self,
@@ -92,7 +92,8 @@ class SecondHalf:
         compilation = program.linking[0].result() if verification else compiler.compile(program, beside)
         source = described()
         copy_files(self._shipped, folder)
-        shutil.copyfile(program.file, folder / PROGRAM)
+        for name, file in compiler.files(program).items():
+            shutil.copyfile(file, folder / name)
         shutil.copyfile(weights, folder / QUANTIZED)
         templates = program.templates(plan.file_methods)
         (folder / TEMPLATES).write_text(templates.model_dump_json(exclude_defaults=True), encoding="utf-8")

@@ -12,6 +12,7 @@ from qexport.plan.option_errors import Checks
 from qexport.plan.options import ExportOptions
 from qexport.plan.plan import CompilePlan
 from qexport.plan.planning import check_command, check_target, output_for, target_of
+from qexport.plan.sinks import sink_notes
 from qexport.plan.speed import modelled_speed
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import Soc, find_soc, known_soc
@@ -74,7 +75,7 @@ def _assemble(
         out=output_for(options, manifest.model.location, soc.name, recipe.name, target.kind),
         estimates=estimates,
         speed=modelled_speed(model, recipe, target),
-        notes=target.runner.notes(target),
+        notes=[*target.runner.notes(target), *sink_notes(target)],
         warnings=[
             *device_warnings(target, soc, model, recipe, options.runtime, estimates),
             *budget_warnings(options.max_size, download),

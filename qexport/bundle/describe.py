@@ -146,7 +146,7 @@ def readme_of(manifest: AnyManifest) -> str:
         chat_template=any(name.startswith(("chat_template", "additional_chat")) for name in manifest.files),
         runner_files=runner_files(manifest),
         newest_runner=settings.runner.newest_release(settings),
-        longest_prompt=settings.longest_prompt,
+        longest_prompt=settings.longest_runner_prompt,
         usual_temperature=USUAL_TEMPERATURE,
         temperature=scale and runner_temperature(USUAL_TEMPERATURE, scale),
         android_obstacle=settings.runner.android_obstacle(settings, manifest.model.architecture),

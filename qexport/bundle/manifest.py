@@ -19,7 +19,7 @@ from qexport.host.redaction import last_name
 from qexport.htp.records import Compilation
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.recipe import Recipe
-from qexport.runners.records import PROGRAM, RunnerSetup
+from qexport.runners.records import EVICTOR, PROGRAM, RunnerSetup
 from qexport.runners.target import Target
 
 FORMAT_VERSION = 1
@@ -129,7 +129,7 @@ class _Described(Record):
 
     @property
     def tokenizer_files(self) -> list[str]:
-        others = PROGRAM, QUANTIZED, TEMPLATES, README, RECIPE
+        others = PROGRAM, EVICTOR, QUANTIZED, TEMPLATES, README, RECIPE
         return [name for name in self.files if name not in others and not name.startswith("app/")]
 
 

@@ -21,6 +21,7 @@ from qexport.errors import InputError
 from qexport.files.paths import user_path
 from qexport.files.schema import Record
 from qexport.host.cache import digest, file_sha256
+from qexport.runners.records import EVICTOR
 
 Backend = Literal["sim", "emulator", "float"]
 
@@ -45,6 +46,8 @@ class StoredModel:
         folder = user_path(path)
         manifest = cls._read(folder)
         needed = {PROGRAM, QUANTIZED} if isinstance(manifest, Manifest) else {QUANTIZED}
+        if isinstance(manifest, Manifest) and manifest.settings.sinks:
+            needed.add(EVICTOR)
         if unlisted := needed - set(manifest.files):
             raise InputError(f"{folder / MANIFEST} has no checksum for {min(unlisted)}. Export the bundle again.")
         for name, record in manifest.files.items():

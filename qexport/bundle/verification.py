@@ -1,6 +1,8 @@
 """The manifest's record of what was compiled, and of what ran on the emulator."""
 
-from qexport.files.schema import Record
+from pydantic import Field
+
+from qexport.files.schema import Record, is_none
 from qexport.plan.emulator_runs import RunFile
 
 
@@ -23,6 +25,16 @@ class EmulatorRun(Record):
     kl_allowance: float | None = None
 
 
+class EvictorRun(Record):
+    """In steps of the cache's encodings."""
+
+    calls: int
+    largest_steps: int  # between any element and the simulation's
+    key_steps: float  # between a typical moved key and what its layer computes there, where nearest to the allowance
+    key_allowance: float
+
+
 class Verification(Record):
     summary: str
     runs: list[EmulatorRun]
+    evictor: EvictorRun | None = Field(None, exclude_if=is_none)

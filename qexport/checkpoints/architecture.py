@@ -37,6 +37,7 @@ class Family(Settings):
     window_mask: bool = False
     post_norms: bool = False
     interleaved_rope: bool = False
+    norm_after_rope: bool = False
     defaults: dict[str, Any] = {}
 
 

@@ -4,6 +4,7 @@
 #   post_norms: norms follow attention and the MLP, so a rotation cannot be folded through the layer. Such a
 #     norm's gain cannot move in front of it, and behind it a rotation would cost a whole matrix more
 #   interleaved_rope: RoPE pairs neighbouring channels, not channel i with i + D/2
+#   norm_after_rope: keys get a gain after RoPE, so the evictor cannot turn them
 #   defaults: transformers' values for keys that a config.json may leave out, where they are not Llama's.
 #     The plan reads a config without transformers, which would import torch.
 llama:
@@ -74,6 +75,7 @@ exaone4:
   post_norms: true
   defaults: {intermediate_size: 16384, num_key_value_heads: 32, vocab_size: 102400, sliding_window: 4096}
 hunyuan_v1_dense:
+  norm_after_rope: true
   defaults: {vocab_size: 290943}
 gemma4_text:
   runner: gemma4

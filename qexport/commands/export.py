@@ -43,6 +43,9 @@ Adapter = Annotated[str | None, Option(help="A PEFT LoRA adapter to merge: a fol
 Shards = Annotated[int | None, Option(help="QNN contexts to split into. Default: as few as fit.")]
 Runtime = Annotated[str | None, Option(help="The ExecuTorch release on the device. Default: 1.4 or later.")]
 Emulator = Annotated[bool, Option("--emulator", help="Write a file that the x86 emulator loads.")]
+AttentionSinks = Annotated[
+    bool, Option("--attention-sinks", help="Also write evictor.pte, with which the runner goes on past the context.")
+]
 MaxKl = Annotated[float, Option(help="The highest KL from float. With auto and no size: 0.05.")]
 MaxSize = Annotated[str | None, Option(metavar="SIZE", help="The most that may go to the device: 120MB.")]
 Tune = Annotated[int | None, Option(metavar="TOKENS", help="Distil from the float model on so many.")]
@@ -70,6 +73,7 @@ def export(
     shards: Shards = None,
     runtime: Runtime = None,
     emulator: Emulator = False,
+    attention_sinks: AttentionSinks = False,
     verify: Annotated[bool, Option(help="Run the emulator check and measure quality.")] = True,
     max_kl: MaxKl = MAX_KL,
     max_size: MaxSize = None,
@@ -133,6 +137,7 @@ def compile_(
     shards: Shards = None,
     runtime: Runtime = None,
     emulator: Emulator = False,
+    attention_sinks: AttentionSinks = False,
     verify: Annotated[bool, Option(help="Run the emulator check.")] = True,
     max_size: MaxSize = None,
     out: Out = None,

@@ -57,7 +57,10 @@ def inspect(
         oldest = latest(layout.oldest_runner, _oldest_for_bundle(file.parent, manifest))
         if not predates(layout.newest_runner, oldest):
             found = found.model_copy(update={"layout": layout.model_copy(update={"oldest_runner": oldest})})
-        if predates(runtime, oldest) and not predates(runtime, layout.oldest_runner):
+        if manifest.settings.sinks and predates(runtime, manifest.settings.runner.evicts_from or oldest):
+            detail = f"The runner of ExecuTorch {runtime} takes no evictor."
+            checks.append(verdicts.failed("Evictor", detail, f"Use ExecuTorch {oldest} or later."))
+        elif predates(runtime, oldest) and not predates(runtime, layout.oldest_runner):
             detail = f"ExecuTorch {runtime} would misread this bundle's tokenizer or chat format."
             again = f", and export with --runtime {oldest}" if predates(layout.newest_runner, oldest) else ""
             checks.append(verdicts.failed("Tokenizer", detail, f"Use ExecuTorch {oldest} or later{again}."))

@@ -27,9 +27,9 @@ def invocation_for(bundle: StoredBundle, prompt: str, preamble: Preamble, temper
         ids = tokenizer.encode(text := render_text(tokenizer, preamble.asking(prompt), open_turn=True))
     else:
         text, ids = tokenizer.prompt_text(prompt), tokenizer.prompt(prompt)
-    if len(ids) > settings.longest_prompt:
+    if len(ids) > (longest := settings.longest_runner_prompt):
         raise InputError(
-            f"The prompt has {len(ids)} tokens with its template, and this bundle takes {settings.longest_prompt}. "
+            f"The prompt has {len(ids)} tokens with its template, and this bundle takes {longest}. "
             "Shorten it, or export with a longer --context."
         )
     request = Request(

@@ -51,3 +51,8 @@ def problems(error: ValidationError) -> Iterator[tuple[tuple[Any, ...], str]]:
         else:
             value = "" if isinstance(item["input"], dict) else f" is {str(item['input'])[:80]!r}"
             yield item["loc"], f"{key or 'the content'}{value}: {reason[0].lower()}{reason[1:]}."
+
+
+def is_none(value: object) -> bool:
+    """For `exclude_if`: a key of a feature that was not used is not written."""
+    return value is None

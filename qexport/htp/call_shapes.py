@@ -10,6 +10,17 @@ class Method(NamedTuple):
     tokens: int  # in one call
     context: int  # the columns of its mask: the cache's slots, and then the call's tokens
 
+    @property
+    def slots(self) -> int:
+        return self.context - self.tokens
+
+
+class Sinks(Record):
+    """What an eviction does to a full cache."""
+
+    tokens: int  # the first ones, which stay
+    batch: int  # how many of the oldest others go
+
 
 class Lookahead(Record):
     """The shape of a call in lookahead decoding (Fu et al., arXiv:2402.02057)."""

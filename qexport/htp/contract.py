@@ -29,13 +29,23 @@ def opened_context(context: bytes, options: bytes) -> Iterator[Any]:
         manager.Destroy()
 
 
+class _BrokenRuleError(Exception):
+    pass
+
+
 def _require(holds: bool, rule: str) -> None:
     if not holds:
-        raise GateError(f"model.pte breaks the runner's contract: {rule}.")
+        raise _BrokenRuleError(rule)
 
 
 def check_contract(path: Path, interface: Interface, shards: int) -> None:
-    program = StoredProgram(path)
+    try:
+        _check_program(StoredProgram(path), interface, shards)
+    except _BrokenRuleError as rule:
+        raise GateError(f"{interface.file_name} breaks the runner's contract: {rule}.") from None
+
+
+def _check_program(program: StoredProgram, interface: Interface, shards: int) -> None:
     plans = program.methods
     for name, expected in interface.constants.items():
         _require(name in plans and _returned(plans[name]) == _as_list(expected), f"{name} must return {expected}")

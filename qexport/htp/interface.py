@@ -16,6 +16,7 @@ class Interface(ABC):
     """Lowering, the contract check and the emulator know a runner only by this description."""
 
     emitter: ClassVar[type[Emitter]] = Emitter
+    file_name: ClassVar[str] = "model.pte"
     plans_io: ClassVar[bool]  # whether the program, and not the runner, has the memory of its inputs and outputs
 
     model: QuantizedModel

@@ -49,10 +49,7 @@ def compile_shard(interface: Interface, templates: Templates, options: CompileOp
     seconds = round(time.monotonic() - began, 1)
     file.write_bytes(context)
     return Shard(
-        graphs={
-            name: Edges([port.name for port in graph.inputs], [port.name for port in graph.outputs])
-            for name, graph in graphs.items()
-        },
+        graphs={name: Edges.of(graph) for name, graph in graphs.items()},
         spill_fill_bytes=_spill_fill_bytes(context, specs) if len(options.shards) > 1 else 0,
         compilation=Compilation(qnn_ops=ops, compiler_seconds=seconds, simulated=simulated),
     )

@@ -12,6 +12,7 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor, nn
 
+from qexport.htp.builder import Graph
 from qexport.htp.interface import Interface
 from qexport.htp.signature import Port, Signature
 
@@ -23,6 +24,10 @@ class Edges(NamedTuple):
 
     inputs: list[str]
     outputs: list[str]
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Edges":
+        return cls([port.name for port in graph.inputs], [port.name for port in graph.outputs])
 
 
 class Context(NamedTuple):

@@ -10,10 +10,11 @@ BYTES_PER_ROW = 8
 BYTES_PER_BLOCK = 1
 CODE_BYTES_PER_HEAD = 10_000
 CODE_BYTES_PER_WEIGHT = 0.0025
+EVICTOR_CODE_BYTES = 180_000
 
 
 class Sizes(Record):
-    file_bytes: int
+    file_bytes: int  # with the evictor
     bytes_per_token: int  # weights that one decode step reads
     cache_bytes: int
     device_memory_bytes: int
@@ -82,6 +83,8 @@ def sizes_of(model: Architecture, recipe: Recipe, target: Target) -> Sizes:
     channels = sum(shape.kv_heads * shape.head_size for shape in shapes if shape.mixer == "attention")
     cache = 2 * channels * target.context * (recipe.kv_bits or 16) // 8
     logits = 2 * model.vocabulary * sum(target.methods.values())
-    return Sizes(
-        file_bytes=file, bytes_per_token=per_token, cache_bytes=cache, device_memory_bytes=file + cache + logits
-    )
+    buffers = cache + logits
+    if target.sinks:  # each method has a 16-bit matrix for each layer, and room for a copy of the cache
+        file += EVICTOR_CODE_BYTES + methods * sum(2 * shape.head_size**2 for shape in shapes)
+        buffers += methods * cache
+    return Sizes(file_bytes=file, bytes_per_token=per_token, cache_bytes=cache, device_memory_bytes=file + buffers)

@@ -52,6 +52,7 @@ def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) 
     tasks = [
         memory_needs.tracing_bytes(model),
         *memory_needs.compiler_bytes(model, recipe, target, len(target.methods)),
+        *([memory_needs.evictor_bytes(model, target)] if target.sinks else []),
     ]
     if not work.verify:
         return tasks

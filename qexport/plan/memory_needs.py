@@ -91,6 +91,11 @@ def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
     return FORK_BYTES + caches + logits + max(_simulation_bytes(model), emulator)
 
 
+def evictor_bytes(model: Architecture, target: Target) -> int:
+    """Its check holds a cache as it goes in, as the emulator has it and as both return it. Compiling takes less."""
+    return tracing_bytes(model) + _simulation_bytes(model) + 4 * _cache_bytes(model, target.context)
+
+
 def report_bytes(model: Architecture, work: Workload) -> int:
     tokens = max(work.context, min(work.eval_tokens, TOKENS_AT_ONCE))
     threads = min(cores(), tokens // work.context)

@@ -6,6 +6,7 @@ from qexport.checkpoints.architecture import Architecture
 from qexport.errors import InputError
 from qexport.htp.call_shapes import Lookahead
 from qexport.plan.options import ExportOptions
+from qexport.plan.sinks import PREFILLS
 from qexport.runners.table import RUNNERS
 
 PREFILL = 128
@@ -48,11 +49,12 @@ def choose_prefill(options: ExportOptions, model: Architecture) -> int | None:
     if options.file_mode == "kv":
         return None
     window = model.window or options.context
-    prefill = options.prefill or min(PREFILL, options.context // 4, window)
+    usual = min(PREFILL, options.context // (PREFILLS if options.attention_sinks else 4))
+    prefill = options.prefill or min(usual, window)
     if prefill >= options.context:
         raise InputError(
             f"The prefill {prefill} is not shorter than the context {options.context}, so no prompt would fit. "
-            f"Use --prefill {min(PREFILL, options.context // 4)}, or a longer context."
+            f"Use --prefill {usual}, or a longer context."
         )
     if prefill > window:
         raise InputError(

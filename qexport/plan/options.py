@@ -30,7 +30,7 @@ Size = Annotated[int, Field(gt=0), BeforeValidator(in_bytes)]
 Command = Annotated[Literal["export", "quantize", "compile"], AnyCase]
 # The options that only the other half has.
 REFUSED = {
-    "quantize": ("shards", "runtime", "emulator"),
+    "quantize": ("shards", "runtime", "emulator", "attention_sinks"),
     "compile": (
         *("recipe", "context", "calib", "calib_tokens", "eval_text", "eval_tokens"),
         *("revision", "adapter", "max_kl", "tune", "device"),
@@ -64,6 +64,7 @@ class ExportOptions(Settings):
     shards: int | None = Field(None, ge=1)
     runtime: Text | None = None
     emulator: bool = False
+    attention_sinks: bool = False
     verify: bool = True
     max_kl: float = Field(MAX_KL, gt=0)
     max_size: Size | None = None  # bytes of all that goes to the device

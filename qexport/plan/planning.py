@@ -28,6 +28,7 @@ from qexport.plan.option_errors import Checks
 from qexport.plan.options import REFUSED, ExportOptions
 from qexport.plan.plan import Plan
 from qexport.plan.shards import with_shards
+from qexport.plan.sinks import check_sinks, sink_notes, sinks_of
 from qexport.plan.speed import modelled_speed
 from qexport.plan.texts import Texts, plan_texts
 from qexport.quant_recipes.recipe import AUTO, HEAD, Recipe, built_in_recipes, find_recipe, is_auto
@@ -79,6 +80,7 @@ def check_target(options: ExportOptions, model: Architecture, checks: Checks, kn
     checks.run("shards", _check_shards, options.shards, model)
     checks.run("verify", _check_verified, options.verify, model)
     prefill = checks.run("prefill", choose_prefill, options, model)
+    checks.run("attention_sinks", check_sinks, options, model, prefill, knows_runtime)
     if knows_runtime:
         checks.run("layout", check_layout, options, model)
     return prefill
@@ -161,7 +163,7 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
         out=output_for(options, model.source.location, *ending),
         estimates=estimates,
         speed=modelled_speed(architecture, recipe, target),
-        notes=[*model.notes, *(target.runner.notes(target) if compiles else ()), *blocks, *hints],
+        notes=[*model.notes, *(target.runner.notes(target) if compiles else ()), *sink_notes(target), *blocks, *hints],
         model_notes=[*model.notes, *blocks],
         warnings=warnings,
     )
@@ -183,6 +185,7 @@ def target_of(options: ExportOptions, soc: Soc, recipe: Recipe, model: Architect
         mode=options.file_mode,
         layout=options.layout,
         lookahead=LOOKAHEAD if options.mode == "lookahead" else None,
+        sinks=sinks_of(options, prefill),
         context=options.context,
         prefill=prefill,
         weight_sharing=bool(prefill and recipe.weight_sharing and not options.emulator),
@@ -238,6 +241,7 @@ def _single_methods(
     for runner in (runner for runner in RUNNERS.values() if not runner.has_prefill):
         with contextlib.suppress(InputError):
             check_layout(other := kv.model_copy(update={"layout": runner.layout}), model)
+            check_sinks(other, model, None, knows_runtime=True)
             flags = f"--layout {runner.layout}" + (" --mode kv" if options.mode == "lookahead" else "")
             yield flags, f"{price}, and the file is for {runner.program}", other
     yield "--mode kv", f"{price}, and Android's stock module cannot load the file", kv

@@ -11,8 +11,17 @@ from qexport.htp.pte import MethodTypes, Program, read_program
 from qexport.runners.android import AndroidModule
 from qexport.runners.invocation import EXAMPLE_PROMPT, PROMPT_FILE, Invocation, Request, prompt_bytes
 from qexport.runners.layout import Layout
-from qexport.runners.records import DECODE, PREFILL, PROGRAM, FileSettings, Mode, RunnerSetup, runner_temperature
-from qexport.runners.releases import OLDEST_BY_MODEL_VERSION, OLDEST_RUNNER, predates
+from qexport.runners.records import (
+    DECODE,
+    EVICTOR,
+    PREFILL,
+    PROGRAM,
+    FileSettings,
+    Mode,
+    RunnerSetup,
+    runner_temperature,
+)
+from qexport.runners.releases import OLDEST_BY_MODEL_VERSION, OLDEST_RUNNER, latest, predates
 from qexport.runners.runner import Destination, Runner
 
 if TYPE_CHECKING:
@@ -32,6 +41,7 @@ class QnnTextRunner(Runner):
     keeps_cache = False
     samples_codes = True
     max_temperature = 100
+    evicts_from: str = "1.2"
     answer_file: str = "outputs.txt"
 
     def check(self, model: Architecture, mode: Mode, runtime: str | None) -> None:
@@ -58,7 +68,7 @@ class QnnTextRunner(Runner):
         return None
 
     def oldest_release(self, file: FileSettings) -> str:
-        return OLDEST_RUNNER[file.mask_rank]
+        return latest(OLDEST_RUNNER[file.mask_rank], *([self.evicts_from] if file.sinks else []))
 
     def newest_release(self, file: FileSettings) -> str | None:
         return NEWEST_RANK_3_RUNNER if file.mask_rank == 3 else None
@@ -135,7 +145,7 @@ class QnnTextRunner(Runner):
         flags: dict[str, object] = {"decoder_model_version": setup.decoder_model_version, "eval_mode": setup.eval_mode}
         if shape := file.lookahead:
             flags |= {"window": shape.window, "ngram": shape.ngram, "gcap": shape.guesses}
-        return flags
+        return flags | ({"attention_sink_rope_path": EVICTOR} if file.sinks else {})
 
     def greeting(self, setup: RunnerSetup) -> list[str]:
         """As plain text where the runner formats that as the model does, and otherwise from a file."""

@@ -4,14 +4,17 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Literal
 
+from pydantic import Field
+
 from qexport.data.preamble import APP_SETTINGS
-from qexport.files.schema import Record
-from qexport.htp.call_shapes import Lookahead
+from qexport.files.schema import Record, is_none
+from qexport.htp.call_shapes import Lookahead, Sinks
 
 RunnerLayout = Literal["qnn", "generic"]  # for qnn_llama_runner, or for the runner that all backends share
 Mode = Literal["hybrid", "kv", "lookahead"]
-PROGRAM = "model.pte"
+PROGRAM, EVICTOR = "model.pte", "evictor.pte"
 APP_CLASS = "app/Conversation.kt"
+SEQUENCE_CONTEXTS = 8  # with an evictor, only --seq_len ends an answer that never stops
 DECODE, PREFILL = "kv_forward", "prefill_forward"
 EVAL_MODES = {"kv": 0, "hybrid": 1, "lookahead": 2}
 # What the runtime's tokenizer library opens when it is given a folder.
@@ -29,6 +32,12 @@ class FileSettings(Record):
     mask_rank: int
     layout: RunnerLayout = "qnn"
     lookahead: Lookahead | None = None
+    sinks: Sinks | None = Field(None, exclude_if=is_none)
+
+    @property
+    def sequence_length(self) -> int:
+        """The tokens of a whole conversation, for the command-line runner."""
+        return self.context * (SEQUENCE_CONTEXTS if self.sinks else 1)
 
 
 class AndroidSetup(Record):
@@ -64,7 +73,7 @@ class RunnerSetup(Record):
     def runner_files(self, names: Collection[str]) -> list[str]:
         """Those of a bundle's files that the command-line runner reads besides the model."""
         inside = (str(PurePosixPath(self.tokenizer_path, name)) for name in READ_FROM_FOLDER)
-        read = {self.tokenizer_path, *inside, self.example_prompt}
+        read = {self.tokenizer_path, *inside, self.example_prompt, EVICTOR}
         return [name for name in names if name in read]
 
     def device_files(self, names: Collection[str]) -> list[str]:

@@ -41,6 +41,7 @@ class Runner(ABC):
     keeps_cache: bool  # whether the file holds the KV cache, and the runner passes none
     samples_codes: bool  # whether it samples the logits' integer codes, and so needs another temperature
     max_temperature: int
+    evicts_from: str | None = None  # the oldest release that takes an evictor
     answer_file: str | None = None  # None if it prints the answer
 
     # What it can run
@@ -133,7 +134,12 @@ class Runner(ABC):
         flags = {"model_path": PROGRAM, "tokenizer_path": setup.tokenizer_path, **self._own_flags(file, setup)}
         arguments = [part for name, value in flags.items() for part in (f"--{name}", str(value))]
         # Without the switch the whole cache is copied for each token. gflags reads no value after it.
-        return [*arguments, "--seq_len", str(file.context), *(["--shared_buffer"] if self.shares_buffers(file) else [])]
+        return [
+            *arguments,
+            "--seq_len",
+            str(file.sequence_length),
+            *(["--shared_buffer"] if self.shares_buffers(file) else []),
+        ]
 
     def _own_flags(self, file: FileSettings, setup: RunnerSetup) -> dict[str, object]:
         return {}

@@ -35,6 +35,11 @@ class Target(FileSettings):
     def longest_prompt(self) -> int:
         return self.context - (self.prefill or 1)
 
+    @property
+    def longest_runner_prompt(self) -> int:
+        """For the command-line runner, which unlike an app may have an evictor."""
+        return self.sequence_length - 1 if self.sinks else self.longest_prompt
+
     def only_target(self) -> "Target":
         return Target(**{name: getattr(self, name) for name in Target.model_fields})
 

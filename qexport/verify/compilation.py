@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from qexport.bundle.manifest import PROGRAM
-from qexport.bundle.verification import EmulatorRun, Verification
+from qexport.bundle.verification import EmulatorRun, EvictorRun, Verification
 from qexport.checkpoints.architecture import Architecture
 from qexport.events import Advance
 from qexport.host import sdk
@@ -18,21 +18,25 @@ from qexport.host.isolation import release_memory
 from qexport.host.stages import Pending, Stages
 from qexport.host.tasks import Task
 from qexport.host.versions import compiler_identity
-from qexport.htp.call_shapes import Method
+from qexport.htp.call_shapes import Method, Sinks
 from qexport.htp.contract import check_contract
 from qexport.htp.emulator import Emulator
+from qexport.htp.evictor import QNN_CALLS, EvictorInterface, write_evictor
 from qexport.htp.interface import Interface
 from qexport.htp.lower import Shard, compile_shard, link
 from qexport.htp.passes import templates_of
 from qexport.htp.records import Compilation
 from qexport.htp.template import Templates
+from qexport.inference.eviction import EvictingSession
 from qexport.inference.session import RunnerSession
 from qexport.plan import memory_needs
 from qexport.plan.emulator_runs import Check, checks_of
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quantized.model import QuantizedModel
+from qexport.runners.records import EVICTOR
 from qexport.runners.target import Target
 from qexport.verify.emulator_check import excerpt_layers, interface_of, run_check, verification_of
+from qexport.verify.evictor_check import check_evictor
 from qexport.verify.shared_weights import check_same_weights
 
 CONTEXT = "context.bin"
@@ -47,6 +51,16 @@ class Program(NamedTuple):
     templates: Callable[[Sequence[Method]], Templates]
     tracing: Mapping[Method, Task] = {}
     linking: Sequence[Pending[Compilation]] = ()
+    evicting: Sequence[Pending[Sinks]] = ()
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [*self.tracing.values(), *self.linking, *self.evicting]
+
+    @property
+    def evictor(self) -> Path:
+        """Where it is, if the target has one."""
+        return (self.evicting[0].entry.folder if self.evicting else self.file.parent) / EVICTOR
 
     @classmethod
     def stored(cls, file: Path, templates: Templates) -> Self:
@@ -78,16 +92,20 @@ class Compiler:
         def templates(methods: Sequence[Method]) -> Templates:
             return Templates.joined(tracing[method].result() for method in methods)
 
-        entry = stages.entry("compiled", key, target.model_dump(), list(self.stop_tokens))
+        entry = stages.entry("compiled", key, target.model_dump(exclude={"sinks"}), list(self.stop_tokens))
         program = Program(entry.folder / PROGRAM, entry.key, templates, tracing)
         shards = self._shards(name, entry, program, self._interface(), target)
         size = memory_needs.linking_bytes(self.architecture, self.recipe, target)
         work = partial(self._link, entry, shards)
         linking = stages.pending(name, entry, Compilation, work, PROGRAM, after=shards, memory=size)
-        return program._replace(linking=[linking])
+        return program._replace(linking=[linking], evicting=[self._evicting(name, key)] if target.sinks else [])
+
+    def files(self, program: Program) -> dict[str, Path]:
+        """By their names in a bundle."""
+        return {PROGRAM: program.file} | ({EVICTOR: program.evictor} if self.target.sinks else {})
 
     def compile(self, program: Program, beside: Sequence[Task] = ()) -> Compilation:
-        self.stages.finish([*program.tracing.values(), *program.linking, *beside])
+        self.stages.finish([*program.tasks, *beside])
         return program.linking[0].result()
 
     def verify(self, program: Program, tokens: list[int], beside: Sequence[Task] = ()) -> Verification:
@@ -96,11 +114,12 @@ class Compiler:
             self.stages.run("Check the runner's contract", lambda advance: self._check_contract(program.file))
         planned = checks_of(self.target, self.model.weights, len(excerpt_layers(self.model)))
         checks = [self._check(check, program, tokens) for check in planned]
-        self.stages.finish([*program.tracing.values(), *program.linking, *checks, *beside])
-        runs = [check.result() for check in checks]
-        for check in () if program.linking else checks:
-            check.entry.remove()
-        return verification_of(runs, self.target)
+        evictions = [self._check_evictor(program, tokens)] if self.target.sinks else []
+        self.stages.finish([*program.tasks, *checks, *evictions, *beside])
+        runs, evictor = [check.result() for check in checks], evictions[0].result() if evictions else None
+        for entry in () if program.linking else [task.entry for tasks in (checks, evictions) for task in tasks]:
+            entry.remove()
+        return verification_of(runs, self.target, evictor)
 
     def emulator_session(self, program: Program) -> RunnerSession:
         """On the file itself, or on its twin where it shares weights, which the emulator cannot load."""
@@ -117,6 +136,41 @@ class Compiler:
             return session_on(entry.folder / PROGRAM, interface)
         finally:
             entry.remove()  # the file is mapped, and outlives its name
+
+    def evicting_session(self, program: Program) -> EvictingSession:
+        plain, interface = self.emulator_session(program), self._evictor_interface()
+        evictor = Emulator(program.evictor, interface)
+        return EvictingSession(plain.call, self.model, interface.methods, self.target, evictor)
+
+    def _evictor_interface(self) -> EvictorInterface:
+        assert self.target.sinks
+        return EvictorInterface(model=self.model, methods=self.target.file_methods, sinks=self.target.sinks)
+
+    def _evicting(self, name: str, key: str) -> Pending[Sinks]:
+        entry, interface = (
+            self.stages.entry("compiled", key, EVICTOR, self.target.model_dump()),
+            self._evictor_interface(),
+        )
+
+        def work(advance: Advance) -> Sinks:
+            sdk.activate()
+            with entry.writing(EVICTOR) as path:
+                write_evictor(interface, self.target.compile_options, path)
+                check_contract(path, interface, QNN_CALLS)
+            return interface.sinks
+
+        size = memory_needs.evictor_bytes(self.architecture, self.target)
+        return self.stages.pending(name, entry, Sinks, work, EVICTOR, memory=size)
+
+    def _check_evictor(self, program: Program, tokens: list[int]) -> Pending[EvictorRun]:
+        def work(advance: Advance) -> EvictorRun:
+            sdk.activate()
+            check_contract(program.evictor, interface := self._evictor_interface(), QNN_CALLS)
+            return check_evictor(program.evictor, interface, tokens)
+
+        entry = self.stages.entry("verified", program.key, EVICTOR, self.target.model_dump(), tokens)
+        size = memory_needs.evictor_bytes(self.architecture, self.target)
+        return self.stages.pending(VERIFY, entry, EvictorRun, work, after=program.evicting, memory=size)
 
     def _interface(self) -> Interface:
         return self.target.runner.interface(self.target, self.model, self.stop_tokens)

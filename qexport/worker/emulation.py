@@ -26,9 +26,9 @@ def verify(bundle: StoredBundle, listener: Listener) -> Verification:
     return compiler.verify(program, tokens)
 
 
-def emulator_session(bundle: StoredBundle) -> RunnerSession:
+def emulator_session(bundle: StoredBundle, evicts: bool = False) -> RunnerSession:
     compiler, program = _opened(Stages(ignore, forks=False), bundle)
-    return compiler.emulator_session(program)
+    return compiler.evicting_session(program) if evicts else compiler.emulator_session(program)
 
 
 def _opened(stages: Stages, bundle: StoredBundle) -> tuple[Compiler, Program]:

@@ -15,6 +15,7 @@ from qexport.errors import InputError
 from qexport.events import Listener, Notice, stage
 from qexport.files.change_detection import Stamps
 from qexport.host.threads import threads_per_op
+from qexport.inference.eviction import simulated_evicting_session
 from qexport.inference.session import FloatSession, Session, simulated_session
 from qexport.quantized.simulation import Simulation
 from qexport.tokenizer.tokenizer import Tokenizer
@@ -28,17 +29,20 @@ def open_tokenizer(bundle: StoredModel) -> Tokenizer:
     return tokenizer
 
 
-def open_session(bundle: StoredModel, backend: Backend) -> Session:
+def open_session(bundle: StoredModel, backend: Backend, evicts: bool = False) -> Session:
+    """One that `evicts` goes on past the context. It needs a bundle with attention sinks."""
     manifest = bundle.manifest
     if backend == "float":
         return FloatSession(load_model(manifest.model, manifest.model.adapter), manifest.settings.context)
+    if backend == "sim" and evicts and isinstance(manifest, Manifest):
+        return simulated_evicting_session(open_model(bundle.path / QUANTIZED), manifest.settings)
     if backend == "sim":
         lookahead = manifest.settings.lookahead if isinstance(manifest, Manifest) else None
         return simulated_session(open_model(bundle.path / QUANTIZED), lookahead=lookahead)
     if backend == "emulator" and isinstance(manifest, Manifest):
         from qexport.worker.emulation import emulator_session  # the others need no ExecuTorch
 
-        return emulator_session(StoredBundle(bundle.path, manifest))
+        return emulator_session(StoredBundle(bundle.path, manifest), evicts)
     raise InputError(f"The backend {backend!r} is unknown. Choose sim, emulator or float.")
 
 

@@ -10,6 +10,7 @@ from qexport.errors import InputError
 from qexport.events import Listener, Notice
 from qexport.inference.generator import Generator
 from qexport.inference.requests import Decoding, Generation
+from qexport.runners.target import Target
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.worker.evaluation import open_session, open_tokenizer
 
@@ -31,7 +32,7 @@ def generate(
         prompt = tokenizer.prompt(request, templated)
     if not prompt:
         raise InputError("The prompt is empty. Give some text with --prompt.")
-    if (longest := bundle.manifest.settings.longest_prompt) < len(prompt) < bundle.manifest.settings.context:
+    if (longest := _longest_prompt(bundle, backend)) < len(prompt) < bundle.manifest.settings.context:
         listener(Notice(f"The prompt has {len(prompt)} tokens. The device's runner aborts on more than {longest}."))
     return _generator(bundle, backend, tokenizer, decoding).answer(prompt, listener)
 
@@ -45,7 +46,7 @@ def chat(
     listener: Listener,
 ) -> list[Message]:
     """Answer each turn, and return the whole conversation."""
-    tokenizer, longest = open_tokenizer(bundle), bundle.manifest.settings.longest_prompt
+    tokenizer, longest = open_tokenizer(bundle), _longest_prompt(bundle, backend)
     trial = start.with_messages([*start.messages, {"role": "user", "content": "Hi"}])
     for warning in template_warnings(tokenizer, [trial]):
         listener(Notice(warning))
@@ -81,6 +82,17 @@ def _fitted(tokenizer: Tokenizer, conversation: Conversation, longest: int) -> t
     return conversation, prompt
 
 
+def _evicting_target(bundle: StoredModel, backend: Backend) -> Target | None:
+    """The float model has no evictor."""
+    settings = bundle.manifest.settings
+    return settings if isinstance(settings, Target) and settings.sinks and backend != "float" else None
+
+
+def _longest_prompt(bundle: StoredModel, backend: Backend) -> int:
+    target = _evicting_target(bundle, backend)
+    return target.longest_runner_prompt if target else bundle.manifest.settings.longest_prompt
+
+
 def _generator(bundle: StoredModel, backend: Backend, tokenizer: Tokenizer, decoding: Decoding) -> Generator:
     manifest = bundle.manifest
     stops = (
@@ -88,4 +100,5 @@ def _generator(bundle: StoredModel, backend: Backend, tokenizer: Tokenizer, deco
         if isinstance(manifest, Manifest)
         else manifest.stop_tokens
     )
-    return Generator(open_session(bundle, backend), tokenizer, stops, decoding)
+    session = open_session(bundle, backend, evicts=_evicting_target(bundle, backend) is not None)
+    return Generator(session, tokenizer, stops, decoding)
