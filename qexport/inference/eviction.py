@@ -10,14 +10,12 @@ from qexport.htp.call_shapes import Method, Sinks
 from qexport.inference.session import Call, RunnerSession
 from qexport.models.kv_buffer import HOST_CALL
 from qexport.models.wiring import layer_name
+from qexport.quantized.encodings import LARGEST_OPERAND
 from qexport.quantized.key_turns import Turns, key_turns
 from qexport.quantized.model import QuantizedModel
 from qexport.quantized.simulation import Simulation
 from qexport.runners.records import DECODE, PREFILL
 from qexport.runners.target import Target
-
-# The HTP splits a product's second 16-bit operand into two signed bytes, which reach only so many steps above zero.
-LARGEST_OPERAND = 0x7F7F
 
 
 class SimulatedEvictor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qexport.quant_recipes.recipe import WeightFormat
-from qexport.quantized.encodings import BLOCK_STEPS, QuantizedWeight
+from qexport.quantized.encodings import BLOCK_STEPS, LARGEST_OPERAND, QuantizedWeight
 
 DAMPING = 0.01  # of the Hessian's mean diagonal
 PANEL = 128  # columns between two matrix-sized updates
@@ -86,7 +86,7 @@ def _weight(codes: Tensor, steps: Tensor, scales: Tensor, form: WeightFormat) ->
 
 
 def _limits(form: WeightFormat) -> tuple[int, int]:
-    top = 2 ** (form.bits - 1) - 1
+    top = min(2 ** (form.bits - 1) - 1, LARGEST_OPERAND)
     return (-8, 7) if form.bits == 4 else (-top, top)
 
 

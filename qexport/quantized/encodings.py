@@ -12,6 +12,8 @@ from torch import Tensor
 BLOCK_STEPS = 16
 # The HTP drops this many low bits of a product's sum, before it scales that to the output's encoding.
 DROPPED_BITS = 8
+# The HTP splits a product's second 16-bit operand into two signed bytes, which reach only so many steps above zero.
+LARGEST_OPERAND = 0x7F7F
 # Of a 16-bit activation, which may be all zeros. Below 2 ** -28, the HTP's GELU is wrong. An 8-bit one spans as much,
 # since the conversion to it is wrong unless its steps are the wider. With these, the multiplier of a matmul of two
 # activations stays within the limits of `quantize/multipliers.py`.

@@ -195,7 +195,7 @@ def test_a_revision_is_pinned_and_cached_and_the_token_stays_out(cli, hub, tmp_p
     manifest = json.loads(result.stdout)
     assert (manifest["model"]["location"], manifest["model"]["revision"]) == ("org/tiny", COMMIT)
     assert manifest["verification"] is None and manifest["quality"] is None
-    for file in [*(tmp_path / "out").iterdir(), *(common_folder / "cache/logs").iterdir()]:
+    for file in [*(tmp_path / "out").rglob("*.*"), *(common_folder / "cache/logs").iterdir()]:
         assert TOKEN.encode() not in file.read_bytes()
     offline = cli(*flags, "--dry-run", env=hub | {"HF_HUB_OFFLINE": "1"})
     assert json.loads(offline.stdout)["revision"] == COMMIT

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from qexport.errors import GateError
 from qexport.quant_recipes.recipe import built_in_recipes
 from qexport.quant_recipes.socs import find_soc
-from qexport.quantize import multipliers
+from qexport.quantize import multipliers, rounding
 
 from support.checkpoints import make_model
 from support.pipeline import compile_file, kl_from_float, make_target, quantize, verify
@@ -50,6 +50,16 @@ def test_a_mostly_empty_head_and_dead_neurons_saturate_nothing(soc, factor, toke
     monkeypatch.setattr(multipliers, "raise_faint_rows", lambda *arguments: None)
     with pytest.raises(GateError, match="does not match the simulation"):
         verified(model, soc, "16a8w", tokenizer, tmp_path, mode="kv", prefill=None)
+
+
+@pytest.mark.slow
+def test_16_bit_weights_do_not_saturate(tokenizer, tmp_path, monkeypatch):
+    """A huge row's largest weight shows it."""
+    model, errors = scaled([("down_proj", 0.01, 100)]), []
+    for largest in (rounding.LARGEST_OPERAND, 2**15 - 1):
+        monkeypatch.setattr(rounding, "LARGEST_OPERAND", largest)
+        errors.append(verified(model, "SM8750", "16a16w", tokenizer, tmp_path)[1].logits_error)
+    assert errors[0] < errors[1] / 2
 
 
 @st.composite
