@@ -74,6 +74,8 @@ def other_qnn(folder):
             (libraries / file.name).write_bytes(file.read_bytes().replace(old, new))
         else:
             (libraries / file.name).symlink_to(file)
+    needed = sdk.library_folder().with_suffix(".libs")  # where the wheel's libraries look for libc++
+    (libraries.parent / needed.name).symlink_to(needed)
     return str(folder)
 
 

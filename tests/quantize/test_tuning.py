@@ -112,7 +112,9 @@ def test_windows_side_by_side_get_the_simulations_logits(family):
     with torch.no_grad():
         actual = Student(model, "cpu", True).logits(torch.tensor(windows), round_all)
     for logits, window in zip(actual, windows, strict=True):
-        assert error(logits, Simulation(model).unrounded().session().feed(window)) < 0.02
+        session = simulated_session(model)
+        session.call = Simulation(model).unrounded()
+        assert error(logits, session.feed(window)) < 0.02
 
 
 def test_own_text_goes_on_from_the_examples_with_tokens_that_the_model_finds_likely(monkeypatch):
