@@ -8,6 +8,7 @@ import pytest
 import torch
 from lm_eval.api.instance import Instance
 
+from qexport.bundle.stored import EvalRequest
 from qexport.commands.output import printable
 from qexport.data.chat import Passage
 from qexport.data.eval_set import Prompt
@@ -143,7 +144,7 @@ def test_eval_on_the_emulator_gives_the_simulations_kl(cli, bundle, tmp_path, mo
     result = cli("eval", bundle.path, *flags, "--backend", "emulator")
     assert result.returncode == 0, result.stderr
     emulated = json.loads(result.stdout)
-    simulated = evaluation.evaluate(bundle, "sim", str(tmp_path / "other.txt"), 128, [], None, print)
+    simulated = evaluation.evaluate(bundle, "sim", EvalRequest(str(tmp_path / "other.txt"), 128, []), print)
     assert emulated["quality"]["kl"] == pytest.approx(simulated.quality.kl, 0.15)
     exact, rounded = (emulated["tasks"]["wikitext"][name]["bits_per_byte"] for name in ("float", "emulator"))
     assert rounded == pytest.approx(exact, 0.05) and rounded != exact
