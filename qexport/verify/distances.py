@@ -16,6 +16,8 @@ from qexport.quantized.model import QuantizedModel
 from qexport.quantized.prepared import OUTPUT
 
 NOISE_FACTOR, TOLERANCE = 2.0, 0.02
+# One stale row of the last layer's cache moves the logits by only 2%. Right files pass twice the noise by about 0.2%.
+LOGITS_TOLERANCE = 0.015
 # A model in which rounding alone moves a row further than this cannot be told from a miscompiled one.
 LARGEST_ALLOWANCE = 0.15
 # A row may be all zeros, or so faint that it has only a few codes. By its bits, its values count as so many steps at
@@ -50,7 +52,8 @@ class Distance(NamedTuple):
 
     def allowances(self, noise: Mapping[Measure, float]) -> Tensor:
         if self.measure.is_share:
-            allowed = min(TOLERANCE + NOISE_FACTOR * noise[self.measure], LARGEST_ALLOWANCE)
+            tolerance = LOGITS_TOLERANCE if self.measure.tensor == LOGITS else TOLERANCE
+            allowed = min(tolerance + NOISE_FACTOR * noise[self.measure], LARGEST_ALLOWANCE)
             return torch.full_like(self.rows, allowed, dtype=torch.float64)
         # Whether noise changes the top token or the KL depends on how close the likely tokens happen to be in a row.
         # How far it moves them does not.

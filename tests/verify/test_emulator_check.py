@@ -181,7 +181,7 @@ def test_flipped_codes_of_an_8_bit_cache_do_not_count_against_later_layers(coars
     """On a slightly other grid, half of the first layer's values are rounded the other way."""
     flipping = with_coarse_values(8.8, tmp_path)
     run = compare(flipping, coarse.interface, random_tokens(64), "model.pte", [Probe(0, prefill=True)])
-    assert run.cache_error > 0.05 and run.logits_error < 0.02 < run.logits_allowance < 0.03
+    assert run.cache_error > 0.05 and run.logits_error < 0.015 < run.logits_allowance < 0.03
 
 
 @pytest.mark.parametrize("fault", PREFILL_FAULTS)
