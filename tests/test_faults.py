@@ -78,13 +78,13 @@ def test_a_kill_while_compiling_loses_no_finished_shard(bundle, checkpoint, tiny
     options, stage, events = tiny_options | {"mode": "kv", "shards": 2, "verify": False}, "Compile for SM8750", []
 
     def kill_after_one_shard(event):
-        if event == qexport.Progress(stage, 2, 4, quantized=True):  # of tracing, two shards and linking
+        if getattr(event, "stage", "") == stage and event.total - event.done == 2:  # a shard and linking are left
             raise KilledError
 
     with pytest.raises(KilledError):
         qexport.export(checkpoint, "SM8750", out=tmp_path / "out", listener=kill_after_one_shard, **options)
     again = qexport.export(checkpoint, "SM8750", out=tmp_path / "out", listener=events.append, **options)
-    assert {event.total for event in events if getattr(event, "stage", "") == stage} == {0, 3}
+    assert {event.total for event in events if getattr(event, "stage", "") == stage} == {0, 2}
     assert again.verify().runs[0].layers == 2
 
 

@@ -40,11 +40,10 @@ def test_it_opens_whole(name):
 def test_it_generates_the_same_ids_and_verifies(name):
     bundle = qexport.Bundle.open(FIXTURES / name)
     assert generated(bundle, len(IDS[name])) == IDS[name]
-    calls = [
-        [(run.file, run.layers) for run in one.runs]
-        for one in (emulation.verify(bundle, ignore), bundle.manifest.verification)
-    ]
-    assert calls[0] == calls[1]
+    runs, stored = emulation.verify(bundle, ignore).runs, bundle.manifest.verification
+    assert runs[-1].layers == bundle.manifest.model.architecture.layers and runs[-1].decode_steps
+    if stored:  # some were exported with --no-verify
+        assert [(run.file, run.layers) for run in runs] == [(run.file, run.layers) for run in stored.runs]
 
 
 @pytest.mark.slow

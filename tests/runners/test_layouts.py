@@ -26,7 +26,7 @@ def test_a_generic_bundle_from_a_batch(checkpoint, tiny_options, phone, tmp_path
     bundle = qexport.Bundle.open(tmp_path / "bundles/generic")
     assert [run.file for run in bundle.verify().runs] == ["model.pte", "twin"]
     assert bundle.generate(PROMPT, backend="emulator", max_tokens=4) == bundle.generate(PROMPT, max_tokens=4)
-    assert "LlmModule(1," in (bundle.path / "README.md").read_text()
+    assert json.loads((bundle.path / "app/qexport.json").read_bytes())["model_type"] == 1
 
     found = device.inspect(bundle.path, soc="SM8550", runtime="1.4")
     assert found.runs and (found.layout.program, found.layout.context) == ("llama_main", 64)
