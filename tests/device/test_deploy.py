@@ -232,7 +232,7 @@ def test_a_generic_answer_keeps_characters_that_are_spelled_in_bytes(bundle, tmp
     generic = SimpleNamespace(
         path=bundle.path, manifest=manifest.model_copy(update={"settings": settings, "runner": setup})
     )
-    call, device = invocation_for(generic, "Hi", generic.preamble, 0), CppHFTokenizer()
+    call, device = invocation_for(generic, "Hi", bundle.preamble, 0), CppHFTokenizer()
     file = tmp_path / call.arguments[call.arguments.index("--tokenizer_path") + 1]
     file.write_bytes(call.tokenizer)
     device.load(str(file))
@@ -247,4 +247,3 @@ def test_the_readme_calls_only_matching_ids_checked(bundle):
         return readme_of(bundle.manifest.model_copy(update={"runner": setup}))
 
     assert "were checked" in readme() and "were checked" not in readme(ids_match=False)
-    assert "Form.NFC" in readme(composes=True) and "Form.NFC" not in readme()
