@@ -54,7 +54,7 @@ def _corpus_warnings(plan: Plan, corpus: Corpus) -> list[str]:
 
 def data_warnings(plan: Plan, tokenizer: Tokenizer) -> list[str]:
     """What an export would say about the user's data. It needs no weights."""
-    _, warnings = app_preamble(plan, tokenizer)
+    warnings = []
     if plan.calib_data:
         corpus = _corpus(plan, tokenizer)
         warnings += _corpus_warnings(plan, corpus)
@@ -62,7 +62,7 @@ def data_warnings(plan: Plan, tokenizer: Tokenizer) -> list[str]:
             warnings += held_out_set(plan, corpus, tokenizer).warnings
     if plan.eval_text:
         warnings += _evaluation_text(plan, plan.eval_text, tokenizer).warnings
-    return list(dict.fromkeys(warnings))
+    return [*dict.fromkeys(warnings + app_preamble(plan, tokenizer)[1])]
 
 
 def _read_text(plan: Plan, checkpoint: Checkpoint, advance: Advance) -> Corpus:

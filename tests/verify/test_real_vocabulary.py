@@ -96,7 +96,11 @@ def test_the_right_file_passes(tokenizer, tmp_path):
 
 @pytest.mark.parametrize(
     ("likeliest", "moves", "expected"),
-    [([20, 19.5], [0, 0], set()), ([20, 19.4], [-0.35, 0.35], {"top_token", "kl"}), ([20, 19.9], [0.3, -0.3], {"kl"})],
+    [
+        ([20, 19.5], [0, 0], set()),
+        ([20, 19.5], [-0.28, 0.28], {"top_token", "kl"}),
+        ([20, 19.9], [0.25, -0.25], {"kl"}),
+    ],
 )
 def test_small_moves_of_the_likeliest_tokens_count_for_what_they_change(likeliest, moves, expected):
     logits = torch.randn(1, 1, 49_152, generator=torch.Generator().manual_seed(0))
