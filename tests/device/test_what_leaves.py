@@ -57,10 +57,12 @@ def test_the_log_of_a_failed_run_has_no_prompt_answer_or_folder(phone):
     for library in list(phone.sdk.rglob("*V73*.so")):
         library.with_name(library.name.replace("73", "69")).write_bytes(library.read_bytes())
     (phone.sdk / "lib/hexagon-v73").rename(phone.sdk / "lib/hexagon-v69")
-    phone.runner.write_text("#!/bin/sh\necho at /home/ann/work/main.cpp; cat prompt.txt; echo Bob is ill; exit 139\n")
+    phone.runner.write_text(
+        "#!/bin/sh\necho at /home/someone/work/main.cpp; cat prompt.txt; echo the secret; exit 139\n"
+    )
     phone.set_command("logcat", "echo 'E ExecuTorch: cannot go on after my rash'")
     with pytest.raises(QexportError, match="no answer") as failure:
         deploy(GENERIC, runner=phone.runner, qnn_libs=phone.sdk, prompt="my rash")
     log = failure.value.log.read_text(encoding="utf-8")
     assert "at main.cpp" in log and "cannot go on after" in log
-    assert not [private for private in ("rash", "Bob", "ann/") if private in f"{log}{failure.value}"]
+    assert not [private for private in ("rash", "secret", "someone/") if private in f"{log}{failure.value}"]
