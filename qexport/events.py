@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+QUANTIZE = "Quantize"  # the stage by whose pace the time left is corrected
+
 
 @dataclass(frozen=True)
 class Progress:

@@ -4,13 +4,12 @@ import math
 from collections import deque
 from time import monotonic
 
-from qexport.events import Progress
+from qexport.events import QUANTIZE, Progress
 from qexport.plan.estimates import Estimates
 
 # Only the latest steps count: a resumed stage passes those that are cached in no time.
 STEPS_TIMED = 8
 LOG_EVERY_SECONDS = 30
-QUANTIZE = "Quantize"
 
 
 class Pace:

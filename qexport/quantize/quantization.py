@@ -6,7 +6,7 @@ from functools import partial
 from qexport.bundle.manifest import QUANTIZED, Tuning
 from qexport.checkpoints.placement import free_gpu_bytes, placed
 from qexport.data.calibration import GRADIENT_WINDOW, Corpus
-from qexport.events import Advance, Listener, Notice, Progress, Reporter
+from qexport.events import QUANTIZE, Advance, Listener, Notice, Progress, Reporter
 from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
 from qexport.host.stages import Stages
@@ -29,9 +29,9 @@ def finished_quantization(
     rounded = stages.entry("quantized", plan.quantization_identity(checkpoint.identity), corpus.windows)
     with rounded.lock:
         if rounded.has(QUANTIZED):
-            stages.listener(Progress("Quantize", finished=True, cached=True))
+            stages.listener(Progress(QUANTIZE, finished=True, cached=True))
         else:
-            stages.run("Quantize", partial(_quantize, plan, checkpoint, corpus, rounded), plan.device)
+            stages.run(QUANTIZE, partial(_quantize, plan, checkpoint, corpus, rounded), plan.device)
     if not plan.tune:
         return rounded, None
     tuned = stages.entry("tuned", rounded.key, plan.tune, corpus.model_dump(exclude={"windows"}))

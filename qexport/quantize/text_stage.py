@@ -41,7 +41,7 @@ def calibration_text(stages: Stages, plan: Plan, checkpoint: Checkpoint) -> Corp
     stages.warnings += _corpus_warnings(plan, corpus)
     if corpus.held_out_conversations and plan.verify and not plan.eval_text:
         # Now, so that conversations with nothing to score cost no time.
-        run_in_fork("tokenizer", lambda: _held_out_conversations(plan, corpus, checkpoint.tokenizer()))
+        stages.aside("tokenizer", lambda: _held_out_conversations(plan, corpus, checkpoint.tokenizer()))
     return corpus
 
 
