@@ -1,61 +1,92 @@
-"""What 16-bit activations do to Qwen3.5's gated delta rule, which qexport does not export.
+"""How far a state drifts over a context, on a tiny Qwen3.5 that is trained here, since random weights forget at once.
 
-python benchmarks/linear_attention.py
+python benchmarks/linear_attention.py TRAINING.txt EVALUATION.txt WORK_DIR
 
-The inputs are random. Each head forgets at another rate, and transformers' float recurrence is the reference.
-With an encoding for each head, a head's output after 4,096 tokens is 0.1% to 0.7% from float. Sharing an encoding with
-a head that is 30 times as large gives 2% to 20%. This covers neither real weights nor QNN's compiler.
+It prints how long the heads remember, and the `16a8w` simulation's KL in each quarter of the context.
 """
 
+import sys
+from pathlib import Path
+
+import tokenizers
 import torch
-from torch.nn.functional import normalize, silu
-from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from qexport.quantized.encodings import Encoding
+import qexport
+from qexport.inference.session import FloatSession, simulated_session
+from qexport.quantized.model import QuantizedModel
 
-TOKENS, SIZE, LAST_TOKENS, MARGIN = 4096, 128, 256, 1.5
-DECAYS = torch.tensor([0.5, 0.9, 0.99, 0.999, 0.9999])
+CONTEXT, STEPS, BATCH, WINDOWS, VOCABULARY = 1024, 600, 2, 8, 512
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "eos_token_id": 0,
+}
 
 
-def recurrence(queries, keys, values, decays, strengths, rounded):
-    """`rounded` is applied wherever the HTP would write a tensor."""
-    state, outputs = torch.zeros(len(DECAYS), SIZE, SIZE), []
-    for query, key, value, decay, strength in zip(queries, keys, values, decays, strengths, strict=True):
-        query, key = rounded("query", query[:, None]), rounded("key", key[:, None])
-        state = rounded("state", state * rounded("decay", decay[:, None, None]))
-        missing = rounded("missing", rounded("value", value[:, None]) - rounded("recalled", key @ state))
-        change = rounded("change", missing * rounded("strength", strength[:, None, None]))
-        state = rounded("state", state + rounded("update", key.mT @ change))
-        outputs.append(rounded("output", query @ state)[:, 0])
-    return torch.stack(outputs)
+def train_tokenizer(text):
+    model = tokenizers.ByteLevelBPETokenizer()
+    model.train_from_iterator([text], VOCABULARY, special_tokens=["<|endoftext|>"], show_progress=False)
+    return PreTrainedTokenizerFast(tokenizer_object=model._tokenizer, eos_token="<|endoftext|>")
 
 
-def errors(largest_strength, input_range_ratio):
-    """Of each head, over the last tokens. The first head's values are `input_range_ratio` times the others'."""
+def train(text, folder):
     torch.manual_seed(0)
-    queries, keys, values = silu(torch.randn(3, TOKENS, len(DECAYS), SIZE))
-    values[:, 0] *= input_range_ratio
-    queries, keys = normalize(queries, dim=-1), normalize(keys, dim=-1)
-    logarithms = DECAYS.log() * 2 * torch.rand(TOKENS, len(DECAYS))
-    strengths = largest_strength * torch.rand(TOKENS, len(DECAYS))
-    inputs, peaks = (queries / SIZE**0.5, keys, values, logarithms.exp(), strengths), {}
+    tokenizer = train_tokenizer(text)
+    tokens = torch.tensor(tokenizer.encode(text))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **SHAPE), dtype=torch.float32)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # heads that start by remembering from 10 tokens to 10,000
+            weight.data = torch.logspace(-1, -4, len(weight)).log()
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.0)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=STEPS, pct_start=0.1)
+    for step in range(STEPS):
+        starts = torch.randint(len(tokens) - CONTEXT, (BATCH,))
+        batch = torch.stack([tokens[start : start + CONTEXT] for start in starts])
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        if step % 100 == 99:
+            print(f"step {step + 1}: loss {loss:.2f}", flush=True)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
-    def observed(name, tensor):
-        peaks[name] = max(peaks.get(name, 0), float(tensor.abs().max()))
-        return tensor
 
-    recurrence(*inputs, observed)
-    actual = recurrence(*inputs, lambda name, tensor: Encoding.symmetric(MARGIN * peaks[name], 16).snap(tensor))
-    (expected,), _ = torch_recurrent_gated_delta_rule(
-        *(x[None] for x in (queries, keys, values, logarithms, strengths))
-    )
-    return (actual - expected)[-LAST_TOKENS:].norm(dim=(0, 2)) / expected[-LAST_TOKENS:].norm(dim=(0, 2))
+@torch.no_grad()
+def measure(checkpoint, bundle, text):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    tokens = PreTrainedTokenizerFast.from_pretrained(checkpoint).encode(text)
+    sessions = FloatSession(model, CONTEXT), simulated_session(QuantizedModel(bundle / "quantized.safetensors"))
+    divergences, losses = [], []
+    for start in range(0, WINDOWS * CONTEXT, CONTEXT):
+        for session in sessions:
+            session.reset()
+        exact, rounded = (session.feed(tokens[start : start + CONTEXT]).log_softmax(-1) for session in sessions)
+        divergences.append((exact.exp() * (exact - rounded)).sum(-1))
+        losses += [cache.past(CONTEXT)[0].mean((1, 2)) for cache in sessions[1].caches if cache.state.kind == "losses"]
+    memories = 1 / torch.stack(losses).view(WINDOWS, -1).mean(0)
+    print("Tokens that each head remembers:", *(f"{count:.0f}" for count in memories.sort().values))
+    kl = torch.stack(divergences)
+    print(f"KL {kl.mean():.5f}; by quarter:", *(f"{part.mean():.5f}" for part in kl.chunk(4, 1)))
 
 
 if __name__ == "__main__":
-    print("Decays:", *(f"{decay:.4g}" for decay in DECAYS))
-    for strength, input_range_ratio in ((1, 1), (0.05, 1), (1, 30), (0.05, 30)):
-        print(
-            f"writes up to {strength}, one head {input_range_ratio} times as large:",
-            *map("{:.2%}".format, errors(strength, input_range_ratio)),
-        )
+    training, evaluation, work = map(Path, sys.argv[1:])
+    if not (work / "checkpoint").exists():
+        train(training.read_text(encoding="utf-8"), work / "checkpoint")
+    for layout in ("qnn", "generic"):
+        options = {"recipe": "16a8w", "calib": training, "layout": layout, "out": work / layout, "force": True}
+        print(layout, qexport.export(work / "checkpoint", "SM8650", **options).manifest.verification.state)
+    measure(work / "checkpoint", work / "generic", evaluation.read_text(encoding="utf-8"))

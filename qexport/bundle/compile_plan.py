@@ -29,7 +29,7 @@ def try_compile_plan(options: ExportOptions, stored: StoredModel, checks: Checks
     soc = checks.run("soc", find_soc, options.soc)
     recipe = checks.run("soc", _recipe_on, soc, manifest) if soc else None
     knows_runtime = checks.run("runtime", mask_rank_of, options.runtime) is not None
-    prefill = check_target(options, manifest.model.architecture, checks, knows_runtime)
+    prefill = check_target(options, manifest.model.architecture, manifest.settings.kv_bits, checks, knows_runtime)
     if soc is None or recipe is None or checks.mistakes:
         return None
     return checks.run("model", _assemble, options, stored, soc, recipe, prefill)

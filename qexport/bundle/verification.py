@@ -34,7 +34,16 @@ class EvictorRun(Record):
     key_allowance: float
 
 
+class StateRun(Record):
+    """Of the delta rule's outputs over a whole context, in the part of it that comes nearest to its allowance."""
+
+    tokens: int
+    error: float
+    allowance: float
+
+
 class Verification(Record):
     summary: str
     runs: list[EmulatorRun]
     evictor: EvictorRun | None = Field(None, exclude_if=is_none)
+    state: StateRun | None = Field(None, exclude_if=is_none)

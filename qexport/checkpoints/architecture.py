@@ -38,6 +38,8 @@ class Family(Settings):
     post_norms: bool = False
     interleaved_rope: bool = False
     norm_after_rope: bool = False
+    gated_attention: bool = False
+    mixer: str | None = None
     defaults: dict[str, Any] = {}
 
 
@@ -103,15 +105,25 @@ class Architecture(Record):
             return self.layer_shapes[layer]
         return LayerShape(mlp_width=self.mlp_width, kv_heads=self.kv_heads, head_size=self.head_size)
 
+    @property
+    def has_state(self) -> bool:
+        """Whether some layers remember by other means than attention."""
+        return not all(shape.attends for shape in self.layer_shapes)
+
     def projections_of(self, layer: int) -> dict[str, tuple[int, int]]:
         """The rows and columns of each projection in a layer."""
         shape, width = self.shape_of(layer), self.width
         queries, keys = self.heads * shape.head_size, shape.kv_heads * shape.head_size
         if shape.mixer == "convolution":
             queries = keys = width
-        found = {"q_proj": (queries, width)}
+        found = {"q_proj": (queries * (1 + self.family.gated_attention), width)}
         if shape.mixer != "shared":
             found |= {"k_proj": (keys, width), "v_proj": (keys, width)}
+        if delta := shape.delta:
+            keys, queries = delta.key_heads * delta.key_size, delta.heads * delta.value_size
+            rows = {"q_proj": keys, "k_proj": keys, "v_proj": queries, "z_proj": queries}
+            rows |= {"strength_proj": delta.heads, "decay_proj": delta.heads}
+            found = {name: (count, width) for name, count in rows.items()}
         found |= {
             "o_proj": (width, queries),
             "gate_proj": (shape.mlp_width, width),
@@ -187,9 +199,12 @@ def _obstacle(raw: dict[str, Any], text: dict[str, Any]) -> str | None:
 
 def _layer_obstacle(config: _Config, text: dict[str, Any]) -> str | None:
     layer_types = config.layer_types or family_of(text["model_type"]).defaults.get("layer_types", ())
-    others = set(layer_types) - ATTENTION_LAYERS - ({"conv"} if text["model_type"] == "lfm2" else set())
+    others = set(layer_types) - ATTENTION_LAYERS - {family_of(text["model_type"]).mixer}
     if others & RECURRENT_LAYERS:
-        return f"has state-space or recurrent layers ({min(others)!r}), for whose state the runner has no place"
+        return (
+            f"has state-space layers ({min(others)!r}). qexport carries a state for LFM2's convolutions and Qwen3.5's "
+            "delta rule, and lacks Mamba2's mixer, its norm across heads, and attention without rotary positions"
+        )
     if others:
         return f"has layers of the type {min(others)!r}"
     if (

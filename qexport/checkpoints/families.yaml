@@ -85,6 +85,14 @@ gemma4_text:
     num_key_value_heads: 4, head_dim: 256, vocab_size: 262144, max_position_embeddings: 131072, sliding_window: 512,
     use_bidirectional_attention: null, hidden_size_per_layer_input: 256, attention_k_eq_v: false,
     num_kv_shared_layers: 0, use_double_wide_mlp: false, num_experts: null}
+qwen3_5_text:
+  runner: qwen3
+  mixer: linear_attention
+  gated_attention: true
+  defaults: {intermediate_size: 12288, num_attention_heads: 16, num_key_value_heads: 4, head_dim: 256, vocab_size: 248320,
+    max_position_embeddings: 32768, linear_num_key_heads: 16, linear_num_value_heads: 32, linear_key_head_dim: 128,
+    linear_value_head_dim: 128}
 lfm2:
+  mixer: conv
   defaults: {hidden_size: 2560, intermediate_size: 12288, num_key_value_heads: 8, vocab_size: 65536,
     max_position_embeddings: 128000, block_auto_adjust_ff_dim: true, block_multiple_of: 256, block_ffn_dim_multiplier: 1.0}

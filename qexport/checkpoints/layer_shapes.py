@@ -3,18 +3,32 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from qexport.files.schema import Record
+from qexport.files.schema import Record, is_none
+
+
+class DeltaShape(Record):
+    """Of a gated delta rule."""
+
+    key_heads: PositiveInt
+    heads: PositiveInt
+    key_size: PositiveInt
+    value_size: PositiveInt
 
 
 class LayerShape(Record):
     # How it mixes tokens. "shared" attends to the keys and values of an earlier layer.
-    mixer: Literal["attention", "shared", "convolution"] = "attention"
+    mixer: Literal["attention", "shared", "convolution", "delta"] = "attention"
     mlp_width: PositiveInt
     kv_heads: PositiveInt
     head_size: PositiveInt
     token_input: NonNegativeInt = 0  # the width of an embedding of the layer's own
+    delta: DeltaShape | None = Field(None, exclude_if=is_none)
+
+    @property
+    def attends(self) -> bool:
+        return self.mixer in ("attention", "shared")
 
 
 def _gemma4(config: dict[str, Any], usual: LayerShape) -> list[LayerShape]:
@@ -53,4 +67,25 @@ def _lfm2(config: dict[str, Any], usual: LayerShape) -> list[LayerShape]:
     return [LayerShape(**dict(usual) | change) for change in changes]
 
 
-READERS: dict[str, Callable[[dict[str, Any], LayerShape], list[LayerShape]]] = {"gemma4_text": _gemma4, "lfm2": _lfm2}
+def _qwen3_5(config: dict[str, Any], usual: LayerShape) -> list[LayerShape]:
+    layers, interval = range(config["num_hidden_layers"]), config.get("full_attention_interval", 4)
+    types = config.get("layer_types") or [
+        "linear_attention" if (i + 1) % interval else "full_attention" for i in layers
+    ]
+    delta = DeltaShape(
+        key_heads=config["linear_num_key_heads"],
+        heads=config["linear_num_value_heads"],
+        key_size=config["linear_key_head_dim"],
+        value_size=config["linear_value_head_dim"],
+    )
+    if delta.heads % delta.key_heads or config.get("hidden_act", "silu") != "silu":
+        raise ValueError("its value heads must be a multiple of its key heads, and its activation SiLU")
+    linear = usual.model_copy(update={"mixer": "delta", "delta": delta})
+    return [linear if types[i] == "linear_attention" else usual for i in layers]
+
+
+READERS: dict[str, Callable[[dict[str, Any], LayerShape], list[LayerShape]]] = {
+    "gemma4_text": _gemma4,
+    "lfm2": _lfm2,
+    "qwen3_5_text": _qwen3_5,
+}

@@ -2,7 +2,8 @@
 # Asking transformers would import torch, so the answers are kept here; a test holds them to the installed release.
 
 # The text model inside is exported. With each is the type that a `text_config` has unless it names one.
-multimodal: {gemma3: gemma3_text, gemma4: gemma4_text, mistral3: mistral, idefics3: llama, smolvlm: llama, llava: llama}
+multimodal: {gemma3: gemma3_text, gemma4: gemma4_text, mistral3: mistral, idefics3: llama, smolvlm: llama, llava: llama,
+  qwen3_5: qwen3_5_text}
 
 # A tiny one passes the float check.
 untested:
@@ -19,8 +20,8 @@ refused:
      minimax_m2, minimax_m3_vl_text, mixtral, nemotron_h, olmoe, param2moe, phimoe, qwen2_moe, qwen3_5_moe,
      qwen3_5_moe_text, qwen3_moe, qwen3_next, qwen4_exp, qwen4_exp_text, qwen4_moe, qwen4_moe_text, sarvam_mla,
      sarvam_moe, solar_open, zaya]
-  has state-space or recurrent layers, for whose state the runner has no place:
-    [bamba, falcon_h1, falcon_mamba, mamba, mamba2, olmo_hybrid, qwen3_5, qwen3_5_text, qwen4, qwen4_text,
+  has state-space or recurrent layers of another make than Qwen3.5's, which are the only ones that qexport exports:
+    [bamba, falcon_h1, falcon_mamba, mamba, mamba2, olmo_hybrid, qwen4, qwen4_text,
      recurrent_gemma, rwkv, xlstm, zamba, zamba2]
   has convolution layers of another make than LFM2's, which are the only ones that qexport exports:
     [lfm3]

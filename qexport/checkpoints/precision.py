@@ -45,7 +45,8 @@ def float_rows(weight: Tensor, rows: slice | Tensor) -> Tensor:
 
 def stored_type(tensors: dict[str, Tensor]) -> torch.dtype:
     """The type that rounds none of the weights. The one in the config may be left over from before a fine-tune."""
-    types = {tensor.dtype for name, tensor in tensors.items() if name.endswith(("weight", "bias"))} & FLOAT_TYPES
+    learned = ("weight", "bias", "A_log")
+    types = {tensor.dtype for name, tensor in tensors.items() if name.endswith(learned)} & FLOAT_TYPES
     return types.pop() if len(types) == 1 else torch.float32
 
 

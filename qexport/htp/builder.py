@@ -30,6 +30,7 @@ Weights = dict[str, np.ndarray]
 class Value:
     tensor: Any
     encoding: Encoding | None
+    shape: tuple[int, ...]
 
 
 @dataclass
@@ -90,9 +91,8 @@ def template_tensor(
 ) -> Value:
     name = f"{owner}.{key}"
     if spec.kind == "weight":
-        return Value(
-            _weight(name, spec.dims, section.weights[spec.stored_as], shared, f"{owner}/{spec.stored_as}"), None
-        )
+        weight = _weight(name, spec.dims, section.weights[spec.stored_as], shared, f"{owner}/{spec.stored_as}")
+        return Value(weight, None, tuple(spec.dims))
     dtype, data = getattr(Type, spec.dtype), None
     if spec.kind == "constant":
         assert encoding
@@ -101,7 +101,7 @@ def template_tensor(
         encoding = encoding and encoding._replace(zero_point=0)
         data = np.array(spec.data, dtype=spec.numpy_dtype)
     role = Role.QNN_TENSOR_TYPE_NATIVE if data is None else Role.QNN_TENSOR_TYPE_STATIC
-    return Value(_tensor(name, role, dtype, spec.dims, *_per_tensor(encoding), data), encoding)
+    return Value(_tensor(name, role, dtype, spec.dims, *_per_tensor(encoding), data), encoding, tuple(spec.dims))
 
 
 class GraphBuilder:
@@ -150,4 +150,4 @@ def _edge_name(port: Port, buffer: int | None) -> str:
 
 def _port(name: str, role: Any, port: Port, data: Any = None) -> Value:
     tensor = _tensor(name, role, PORT_TYPES[port.dtype], list(port.shape), *_per_tensor(port.encoding), data)
-    return Value(tensor, port.encoding)
+    return Value(tensor, port.encoding, port.shape)

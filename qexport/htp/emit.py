@@ -1,10 +1,14 @@
 """Builds a QNN graph by emitting each section's template with that section's weights and encodings."""
 
 from qexport.htp.builder import Graph, GraphBuilder, Value, Weights, template_tensor
+from qexport.htp.delta_layer import DELTA_RULE_OP
+from qexport.htp.delta_rule import Operands, with_decays
+from qexport.htp.ops import Ops
 from qexport.htp.signature import Signature
 from qexport.htp.template import Op, Templates
-from qexport.models.wiring import MASK, WINDOW_MASK
-from qexport.quantized.encodings import Encoding
+from qexport.models.delta_rule import MIXED
+from qexport.models.wiring import MASK, WINDOW_MASK, Section
+from qexport.quantized.encodings import UNIT, Encoding
 from qexport.quantized.prepared import require_same_encodings
 
 
@@ -14,6 +18,7 @@ class Emitter:
     def __init__(self, signature: Signature, templates: Templates, weights: Weights) -> None:
         self.model, self.signature, self.templates, self.weights = signature.model, signature, templates, weights
         self.builder = GraphBuilder()
+        self.ops = Ops(self.builder, "state")
         self.values: dict[str, Value] = {}  # by wire
 
     def emit(self, layers: list[str]) -> Graph:
@@ -48,6 +53,10 @@ class Emitter:
             return wide
         return value
 
+    def _delta_rule(self, layer: Section, operands: Operands) -> Value:
+        """Its outputs. How the state gets from call to call is for each runner's emitter to say."""
+        raise NotImplementedError
+
     def _section(self, name: str, exposed: set[str]) -> None:
         """An argument that the section ignores is never built, since QNN drops unused inputs."""
         section, wires = self.model.section(name), self.model.header.sections[name]
@@ -55,8 +64,10 @@ class Emitter:
         require_same_encodings(template.encodings, section.encodings)
         values = {key: self._value(wire) for key, wire in zip(template.inputs, wires.inputs, strict=True) if key}
         given = ((template.tensors[key].encoding, item.encoding) for key, item in values.items())
-        encodings = section.encodings | {label: encoding for label, encoding in given if label and encoding}
-        results = dict(zip(template.outputs, wires.outputs, strict=True))
+        encodings = (
+            {MIXED: UNIT} | section.encodings | {label: encoding for label, encoding in given if label and encoding}
+        )
+        results = dict(zip(template.outputs, wires.outputs, strict=False))  # the delta rule gives the rest
 
         def value(key: str) -> Value:
             if key not in values and results.get(key) in exposed:
@@ -69,5 +80,10 @@ class Emitter:
             return values[key]
 
         for op in template.ops:
-            self.builder.op(name, op, [value(key) for key in op.inputs], [value(key) for key in op.outputs])
+            operands = [value(key) for key in op.inputs]
+            if op.type == DELTA_RULE_OP:
+                rates = section.encodings[op.name].snap(section.constants[op.name])
+                values[op.outputs[0]] = self._delta_rule(wires, with_decays(self.ops, operands, rates))
+            else:
+                self.builder.op(name, op, operands, [value(key) for key in op.outputs])
         self.values |= {wire: values[key] for key, wire in results.items()}

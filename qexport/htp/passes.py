@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from qexport.htp import rewrites
 from qexport.htp.call_shapes import Method
 from qexport.htp.capture import capture
+from qexport.htp.delta_layer import around_delta_rule
 from qexport.htp.groups import with_query_groups
 from qexport.htp.heads import with_heads_apart
 from qexport.htp.template import Template, Templates
+from qexport.models.wiring import MATRIX
 from qexport.quantized.model import TABLE, QuantizedModel
 
 Pass = Callable[[Template], Template]
@@ -30,6 +32,8 @@ def templates_of(model: QuantizedModel, method: Method, passes: Sequence[Pass] |
 def captured(model: QuantizedModel, name: str, method: Method) -> Template:
     wiring = model.wiring
     inputs = wiring.example_inputs(name, method.tokens, method.context - method.tokens)
+    if any(state.kind == MATRIX for state in wiring.sections[name].state):
+        return around_delta_rule(name, model.blank_section(name), inputs, model.kv_bits)
     if wiring.sections[name].kind in ("rope", "layer"):
         return capture(name, model.blank_section(name), inputs, model.kv_bits)
     # ExecuTorch's passes would copy the whole table many times. No other size in these sections is the stand-in's.

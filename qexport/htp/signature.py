@@ -12,7 +12,6 @@ from qexport.models.wiring import (
     POSITIONS,
     TOKENS,
     WINDOW_MASK,
-    layer_name,
 )
 from qexport.quantized.encodings import Encoding
 from qexport.quantized.model import QuantizedModel
@@ -56,7 +55,7 @@ class Signature:
             if section.kind in ("layer", "head"):
                 ports.append(Port(section.outputs[0], (1, tokens, section.width), section.encodings[OUTPUT]))
         for state in model.wiring.states:
-            encoding = model.encoding(layer_name(state.layer), state.kind)
+            encoding = model.state_encoding(state)
             ports.append(Port(state.past, state.shape(state.reach or method.context - tokens), encoding))
             ports.append(Port(state.new, state.shape(tokens), encoding))
         self.ports = {port.name: port for port in ports}

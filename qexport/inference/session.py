@@ -10,8 +10,10 @@ from torch import Tensor
 from qexport.errors import InputError
 from qexport.htp.call_shapes import Lookahead, Method
 from qexport.models.attention import additive_mask, ancestors
+from qexport.models.delta_rule import replayed
 from qexport.models.kv_buffer import HOST_CALL, KVBuffer, host_shape, padded
 from qexport.models.wiring import LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
+from qexport.quantized.encodings import UNIT
 from qexport.quantized.model import QuantizedModel
 from qexport.quantized.simulation import Simulation
 from qexport.runners.records import DECODE, PREFILL
@@ -104,9 +106,21 @@ class RunnerSession:
         """Append those tokens of a call to the cache."""
         chosen = torch.tensor(rows, dtype=torch.int64)
         for cache in self.caches:
-            if cache.state.new in results:  # a file may keep them to itself
-                cache.append(results[cache.state.new].index_select(cache.state.axis, chosen), len(rows))
+            state = cache.state
+            if state.fixed_rows:
+                cache.append(self._matrix_after(cache, results, chosen), len(rows))
+            elif state.new in results:  # a file may keep them to itself
+                cache.append(results[state.new].index_select(state.axis, chosen), len(rows))
         self.cached += len(rows)
+
+    def _matrix_after(self, cache: KVBuffer, results: Mapping[str, Tensor], chosen: Tensor) -> Tensor:
+        """A call's own matrix has seen its padding too, so then the chosen tokens are written to the old one."""
+        state, matrix = cache.state, cache.past(0)
+        writes = [results[own.new] for own in self.model.wiring.writes_to(state) if own.new in results]
+        if not writes or (state.new in results and writes[0].shape[2] == len(chosen)):
+            return results.get(state.new, matrix)
+        keys, losses, updates = (rows.index_select(2, chosen) for rows in writes)
+        return replayed(matrix, keys, losses, updates, UNIT.snap)
 
 
 def simulated_session(model: QuantizedModel, lookahead: Lookahead | None = None) -> RunnerSession:

@@ -1,8 +1,7 @@
 """Leaf modules that compute what transformers' do, in forms that become single HTP ops."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import scipy.linalg
 import torch
@@ -22,6 +21,10 @@ class Projection(nn.Module):
         super().__init__()
         self.weight = nn.Buffer(weight[:, :, None, None])  # [outputs, inputs, 1, 1]
         self.bias = None if bias is None else nn.Buffer(bias)
+
+    @classmethod
+    def of(cls, linear: nn.Linear) -> Self:
+        return cls(linear.weight.data, None if linear.bias is None else linear.bias.data)
 
     @property
     def matrix(self) -> Tensor:
@@ -67,38 +70,6 @@ class Norm(nn.Module):
         return torch.rms_norm(states, self.weight.shape, self.weight, self.eps)
 
 
-@dataclass
-class History:
-    """The inputs of a convolution: its last few [1, 1, K - 1, width], and those of this call."""
-
-    past: Tensor
-    new: Tensor = field(init=False)
-
-
-class ShortConvolution(nn.Module):
-    """LFM2's gated convolution over the last few tokens, as a sum of shifted products.
-
-    It computes q * conv(k * v), so its projections go by the names of attention's.
-    """
-
-    def __init__(self, original: Any) -> None:
-        super().__init__()
-        self.in_proj = PackedProjection(
-            original.in_proj, dict.fromkeys(("k_proj", "q_proj", "v_proj"), original.in_proj.in_features)
-        )
-        self.o_proj = _plain(original.out_proj)
-        self.taps = nn.ParameterList(nn.Parameter(tap.clone(), False) for tap in original.conv.weight[:, 0].T)
-        self.bias = original.conv.bias
-
-    def forward(self, hidden_states: Tensor, cache: History, **kwargs: Any) -> Tensor:
-        keys, queries, values = (part(hidden_states) for part in self.in_proj.values())
-        cache.new = (keys * values).unsqueeze(1)
-        rows, tokens = torch.cat([cache.past, cache.new], 2).squeeze(1), hidden_states.shape[1]
-        first, *others = (rows.narrow(1, shift, tokens) * tap for shift, tap in enumerate(self.taps))
-        mixed = sum(others, first)
-        return self.o_proj(queries * (mixed if self.bias is None else mixed + self.bias))
-
-
 def hadamard(size: int) -> Tensor:
     """An orthogonal matrix of Hadamard blocks, as large as the powers of two in `size` allow."""
     block = size & -size
@@ -115,8 +86,6 @@ def use_htp_modules(module: nn.Module, config: Any, head_size: int) -> None:
             setattr(module, name, _projection(name, child, config, head_size))
         elif type(child).__name__.endswith("RMSNorm"):
             setattr(module, name, Norm(child, head_size))
-        elif type(child).__name__ == "Lfm2ShortConv":
-            setattr(module, name, ShortConvolution(child))
         else:
             use_htp_modules(child, config, head_size)
 
@@ -129,9 +98,5 @@ def _projection(name: str, linear: nn.Linear, config: Any, head_size: int) -> nn
         return PackedProjection(linear, dict.fromkeys(("gate_proj", "up_proj"), linear.out_features // 2))
     # Only for listed families: a stored model of another one knows its projections by their own names.
     if name in ROLES and config.model_type in families():
-        return nn.Sequential(OrderedDict({ROLES[name]: _plain(linear)}))
-    return _plain(linear)
-
-
-def _plain(linear: nn.Linear) -> Projection:
-    return Projection(linear.weight.data, None if linear.bias is None else linear.bias.data)
+        return nn.Sequential(OrderedDict({ROLES[name]: Projection.of(linear)}))
+    return Projection.of(linear)

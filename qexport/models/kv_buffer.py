@@ -16,23 +16,28 @@ HIDDEN = -1e9  # the mask's value in float
 
 
 class KVBuffer:
-    """One store's rows, filled from the left."""
+    """One state's rows, filled from the left, or its matrix."""
 
     def __init__(self, state: State, columns: int, fill: float = 0.0, device: torch.device | str | None = None) -> None:
         self.state, self.columns, self.filled = state, columns, 0
         self._lead = state.reach or 0  # a convolution reads zeros before the first token
-        self._rows = torch.full(state.shape(self._lead + columns), 0.0 if state.reach else fill, device=device)
+        self._rows = torch.full(state.shape(self._lead + columns), 0.0 if state.starts_at_zero else fill, device=device)
 
     def rows(self, start: int, count: int) -> Tensor:
         return self._rows.narrow(self.state.axis, self._lead + start, count)
 
     def past(self, slots: int) -> Tensor:
-        """The input of a call: the first slots, or for a convolution the last few rows."""
+        """The input of a call: the first slots, for a convolution the last few rows, or the matrix."""
+        if self.state.fixed_rows:
+            return self._rows
         reach = self.state.reach
         return self.rows(self.filled - reach, reach) if reach else self.rows(0, slots)
 
     def append(self, rows: Tensor, count: int) -> None:
-        self.rows(self.filled, count).copy_(rows.narrow(self.state.axis, 0, count))
+        if self.state.fixed_rows:
+            self._rows = rows
+        else:
+            self.rows(self.filled, count).copy_(rows.narrow(self.state.axis, 0, count))
         self.filled += count
 
 
@@ -54,7 +59,8 @@ def padded(states: Tensor, tokens: int) -> Tensor:
 
 
 def empty_caches(wiring: Wiring, name: str, columns: int, device: torch.device | str) -> list[KVBuffer]:
-    return [KVBuffer(state, columns, device=device) for state in wiring.sections[name].state]
+    section = wiring.sections[name]
+    return [KVBuffer(state, columns, device=device) for state in section.state if state.past in section.inputs]
 
 
 def run_section(
@@ -73,7 +79,7 @@ def run_section(
     wires = wiring.sections[name]
     first = sequence[wires.inputs[0]]
     caches = caches or empty_caches(wiring, name, first.shape[1], first.device)
-    axes = {cache.state.new: cache.state.axis for cache in caches}
+    axes = {state.new: state.axis for state in wires.state}
     parts: dict[str, list[Tensor]] = {wire: [] for wire in wires.outputs if wanted is None or wire in wanted}
     step = min(longest, head_call(wiring.vocabulary)) if name == "head" else longest
     for start in range(0, first.shape[1], step):
@@ -81,12 +87,16 @@ def run_section(
         call = {wire: sequence[wire].narrow(axes.get(wire, 1), start, count) for wire in sequence.keys() & wires.inputs}
         if caches:
             call |= _mask_and_past(caches, count, wires.window, first.device)
-        call |= zip(wires.outputs, section(*(call[wire] for wire in wires.inputs)), strict=True)
+        # A float section leaves out the last outputs, which say what each token did to its matrix.
+        call |= zip(wires.outputs, section(*(call[wire] for wire in wires.inputs)), strict=False)
         for cache in caches:
             cache.append(call[cache.state.new], count)
-        for wire, rows in parts.items():
-            rows.append(call[wire])
-    return {wire: torch.cat(rows, axes.get(wire, 1)) for wire, rows in parts.items()}
+        for wire in parts.keys() & call.keys():
+            parts[wire].append(call[wire])
+    whole = {state.new for state in wires.state if state.fixed_rows}
+    return {
+        wire: torch.cat(rows[-1:] if wire in whole else rows, axes.get(wire, 1)) for wire, rows in parts.items() if rows
+    }
 
 
 def first_call_inputs(wiring: Wiring, name: str, tokens: int, device: str) -> dict[str, Tensor]:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from qexport.models import query_scale
 from qexport.models.attention import StaticLayerCache, whole_history
-from qexport.models.htp_modules import History, Projection, hadamard
+from qexport.models.htp_modules import Projection, hadamard
+from qexport.models.mixers import Remembered
 
 
 class Layer(nn.Module):
@@ -58,5 +59,11 @@ class Gemma4Layer(AttentionLayer):
 
 class ConvolutionLayer(Layer):
     def forward(self, hidden: Tensor, history: Tensor) -> tuple[Tensor, ...]:
-        cache = History(history)
-        return self.layer(hidden, cache=cache), cache.new
+        cache = Remembered(history)
+        return self.layer(hidden, cache=cache), *cache.new
+
+
+class DeltaLayer(Layer):
+    def forward(self, hidden: Tensor, history: Tensor, matrix: Tensor) -> tuple[Tensor, ...]:
+        cache = Remembered(history, matrix)
+        return self.layer(hidden, position_embeddings=None, cache=cache), *cache.new

@@ -19,16 +19,22 @@ from qexport.models import query_scale
 from qexport.models.attention import IMPLEMENTATION
 from qexport.models.first_token_scale import FirstTokenScale, ScaledLayer
 from qexport.models.htp_modules import Norm, Projection, use_htp_modules
-from qexport.models.layers import AttentionLayer, ConvolutionLayer, Gemma4Layer, Layer
+from qexport.models.layers import AttentionLayer, ConvolutionLayer, DeltaLayer, Gemma4Layer, Layer
+from qexport.models.mixers import use_static_mixer
 from qexport.models.wiring import (
+    DELTA_KEYS,
     HISTORY,
     KEYS,
     LOGITS,
+    LOSSES,
     MASK,
+    MATRIX,
     POSITIONS,
     TOKENS,
+    UPDATES,
     VALUES,
     WINDOW_MASK,
+    WRITES,
     Section,
     State,
     Wiring,
@@ -37,7 +43,7 @@ from qexport.models.wiring import (
     layer_name,
 )
 
-FULL, SLIDING, CONVOLUTION = "full_attention", "sliding_attention", "conv"
+FULL, SLIDING, CONVOLUTION, LINEAR = "full_attention", "sliding_attention", "conv", "linear_attention"
 SCALED_ROPE = "rope.scaled"
 
 
@@ -127,9 +133,19 @@ class Decoder:
         owners = len(self.body.layers) - getattr(self.config, "num_kv_shared_layers", 0)
         return max(i for i in range(min(index + 1, owners)) if self.layer_types[i] == self.layer_types[index])
 
-    def reach_of(self, index: int) -> int | None:
-        """How many earlier tokens a convolution layer reads."""
-        return self.config.conv_L_cache - 1 if self.layer_types[index] == CONVOLUTION else None
+    def _mixer_states(self, index: int) -> list[State]:
+        """None for a layer that attends."""
+        config, layer_type = self.config, self.layer_types[index]
+        if layer_type == CONVOLUTION:
+            return [State(HISTORY, index, 1, self.width, config.conv_L_cache - 1)]
+        if layer_type != LINEAR:
+            return []
+        heads, keys, values = config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim
+        return [
+            State(HISTORY, index, 1, self.width, config.linear_conv_kernel_dim - 1),
+            State(MATRIX, index, heads, values, fixed_rows=keys),
+            *(State(kind, index, heads, size) for kind, size in ((DELTA_KEYS, keys), (LOSSES, 1), (UPDATES, values))),
+        ]
 
     def window_of(self, index: int) -> int | None:
         return self.window if self.layer_types[index] == SLIDING else None
@@ -169,12 +185,11 @@ class Decoder:
 
     def _described_layer(self, index: int) -> Section:
         inputs, rope, window = [hidden_after(index - 1)], self.rope_of(index), self.window_of(index)
-        if reach := self.reach_of(index):
-            states = [State(HISTORY, index, 1, self.width, reach)]
-        else:
+        if not (states := self._mixer_states(index)):
             states = [State(kind, self.cache_owner(index), *self.head_shape(index)) for kind in (KEYS, VALUES)]
             inputs += [WINDOW_MASK if window else MASK, f"{rope}.cos", f"{rope}.sin"]
-        inputs += [state.past for state in states] + [state.new for state in states if state.layer != index]
+        inputs += [state.past for state in states if state.kind not in WRITES]
+        inputs += [state.new for state in states if state.layer != index]
         if self.token_input_width:
             inputs.append(token_input_name(index))
         outputs = [hidden_after(index), *(state.new for state in states if state.layer == index)]
@@ -218,9 +233,10 @@ class Decoder:
 
     def _layer(self, index: int) -> Layer:
         layer, (_, size) = self._copy(self.body.layers[index]), self.head_shape(index)
-        if self.reach_of(index):
+        if self._mixer_states(index):
+            use_static_mixer(layer)
             use_htp_modules(layer, self.config, size)
-            return ConvolutionLayer(layer).eval()
+            return (DeltaLayer if self.layer_types[index] == LINEAR else ConvolutionLayer)(layer).eval()
         layer.self_attn.config._attn_implementation = IMPLEMENTATION
         query_scale.take_out_of(layer)
         use_htp_modules(layer, self.config, size)

@@ -15,17 +15,24 @@ from qexport.files.schema import Record
 
 TOKENS, POSITIONS, LOGITS = "tokens", "positions", "logits"
 MASK, WINDOW_MASK = "mask", "window_mask"
-KEYS, VALUES, HISTORY = "keys", "values", "history"
+KEYS, VALUES, HISTORY, MATRIX = "keys", "values", "history", "matrix"
+# What each token does to a matrix. No layer reads them, but they stand in for it where a runner keeps only rows.
+WRITES = DELTA_KEYS, LOSSES, UPDATES = "delta_keys", "losses", "updates"
 
 
 class State(NamedTuple):
-    """What a layer keeps of each token: its keys or values, or the inputs of its convolution."""
+    """What a layer remembers: a row for each token, or a matrix that each token changes.
+
+    Keys and values have the cache's bits, and a mask hides what an earlier conversation left of them. The other kinds
+    have 16 bits, and a conversation must find them at zero.
+    """
 
     kind: str
     layer: int  # that computes it; later layers may read it too
     heads: int
     size: int
-    reach: int | None = None  # how many tokens back the layer reads; None: all, under a mask
+    reach: int | None = None  # how many tokens back the layer reads; None: all
+    fixed_rows: int | None = None  # of a matrix
 
     @property
     def past(self) -> str:
@@ -40,8 +47,13 @@ class State(NamedTuple):
         """That of the tokens. Keys are stored transposed."""
         return 3 if self.kind == KEYS else 2
 
+    @property
+    def starts_at_zero(self) -> bool:
+        return self.kind in (HISTORY, MATRIX)
+
     def shape(self, tokens: int) -> tuple[int, ...]:
-        return (1, self.heads, self.size, tokens) if self.kind == KEYS else (1, self.heads, tokens, self.size)
+        rows = self.fixed_rows or tokens
+        return (1, self.heads, self.size, rows) if self.kind == KEYS else (1, self.heads, rows, self.size)
 
 
 class Section(Record):
@@ -49,7 +61,7 @@ class Section(Record):
     inputs: list[str]  # in the order of its arguments
     outputs: list[str]
     width: int  # of its outputs, those of its state aside
-    state: list[State] = []  # that it reads
+    state: list[State] = []  # that it reads or writes
     window: int | None = None  # of sliding attention
 
     @property
@@ -70,6 +82,9 @@ class Wiring:
     def states(self) -> list[State]:
         """In the order in which they are computed."""
         return list(dict.fromkeys(state for section in self.sections.values() for state in section.state))
+
+    def writes_to(self, matrix: State) -> list[State]:
+        return [state for state in self.sections[layer_name(matrix.layer)].state if state.kind in WRITES]
 
     def read_after(self, section: str) -> set[str]:
         names = list(self.sections)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from qexport.checkpoints.architecture import Architecture
 from qexport.files.schema import Settings
 from qexport.htp.call_shapes import Method
-from qexport.plan.estimates import matrix_bytes
+from qexport.plan.estimates import cache_bytes, matrix_bytes
 from qexport.quant_recipes.recipe import HEAD, Recipe
 
 # Transfers and arithmetic overlap, so a layer takes a little more than the longer of the two.
@@ -40,15 +40,15 @@ class Rates(Settings):
         return ((self.byte * work.bytes) ** OVERLAP + arithmetic**OVERLAP) ** (1 / OVERLAP)
 
 
-def work_of(model: Architecture, recipe: Recipe, context: int) -> list[Work]:
+def work_of(model: Architecture, recipe: Recipe, context: int, keeps_cache: bool) -> list[Work]:
     """Of each layer, and then of the head."""
 
-    def work(matrices: dict[str, tuple[int, int]], layer: int, cache_bytes: int = 0, scores: int = 0) -> Work:
+    def work(matrices: dict[str, tuple[int, int]], layer: int, cached: int = 0, scores: int = 0) -> Work:
         parts = [
             (*shape, recipe.format_of(name, layer, model.layers).fitted(shape[1])) for name, shape in matrices.items()
         ]
         counts = (
-            sum(matrix_bytes(*part) for part in parts) + cache_bytes,
+            sum(matrix_bytes(*part) for part in parts) + cached,
             sum(rows * columns for rows, columns, _ in parts),
             sum(rows * columns for rows, columns, form in parts if form.block),
             scores,
@@ -59,11 +59,17 @@ def work_of(model: Architecture, recipe: Recipe, context: int) -> list[Work]:
     layers = []
     for layer in range(model.layers):
         shape = model.shape_of(layer)
-        columns = 0 if shape.mixer == "convolution" else context
-        cache_bytes = 2 * shape.kv_heads * shape.head_size * columns * (recipe.kv_bits or 16) // 8
-        layers.append(work(model.projections_of(layer), layer, cache_bytes, model.heads * columns))
+        cached = cache_bytes(model, layer, context, recipe, keeps_cache)
+        scores = model.heads * context if shape.attends else 0
+        if shape.delta and keeps_cache:
+            cached *= 2  # the matrix is written too
+        elif shape.delta:  # keys and queries both meet every earlier key
+            scores = 2 * shape.delta.heads * context
+        layers.append(work(model.projections_of(layer), layer, cached, scores))
     return [*layers, work({HEAD: (model.vocabulary, model.width)}, 0)]
 
 
-def call_microseconds(model: Architecture, recipe: Recipe, method: Method, rates: Rates) -> float:
-    return sum(rates.microseconds(work, method.tokens) for work in work_of(model, recipe, method.context))
+def call_microseconds(
+    model: Architecture, recipe: Recipe, method: Method, rates: Rates, keeps_cache: bool = False
+) -> float:
+    return sum(rates.microseconds(work, method.tokens) for work in work_of(model, recipe, method.context, keeps_cache))

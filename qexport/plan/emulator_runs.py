@@ -14,6 +14,7 @@ from qexport.runners.target import Target
 LARGE_MODEL = 500_000_000
 OWN_CACHE_STEPS = 3  # of a file that keeps its cache
 EARLY_POSITION = 3
+FIRST_STEP = 1  # a convolution's window then holds both a token and the zeros before it
 
 RunFile = Literal["model.pte", "twin", "excerpt"]
 
@@ -47,7 +48,7 @@ class Check(NamedTuple):
         return self.file == "twin" and self.target.weight_sharing and self.methods[0].name != PREFILL
 
 
-def probes_of(methods: list[Method]) -> list[Probe]:
+def probes_of(methods: list[Method], has_state: bool = False) -> list[Probe]:
     """The emulator is slow, so each call has to show much.
 
     The end of the context has the most keys and the latest positions, and lies past any sliding window.
@@ -55,7 +56,7 @@ def probes_of(methods: list[Method]) -> list[Probe]:
     """
     decode, *others = methods
     prompts = [Probe(method.context - 1 - method.tokens, prefill=True) for method in others]
-    return [*prompts, Probe(decode.context - decode.tokens), Probe(EARLY_POSITION)]
+    return [*prompts, Probe(decode.context - decode.tokens), Probe(FIRST_STEP if has_state else EARLY_POSITION)]
 
 
 def covering_layers(traits: Sequence[Set[Hashable]]) -> list[int]:
@@ -66,7 +67,7 @@ def covering_layers(traits: Sequence[Set[Hashable]]) -> list[int]:
     return sorted(chosen)
 
 
-def checks_of(target: Target, weights: int, excerpt_layers: int) -> list[Check]:
+def checks_of(target: Target, weights: int, excerpt_layers: int, has_state: bool) -> list[Check]:
     methods = target.file_methods
     last_step = [Probe(target.context - methods[0].tokens)]
     if target.runner.keeps_cache:
@@ -76,10 +77,11 @@ def checks_of(target: Target, weights: int, excerpt_layers: int) -> list[Check]:
             Check("twin", target, methods, [Probe(target.context - 2), *last_step]),
         ]
     file: RunFile = "twin" if target.weight_sharing else "model.pte"
+    probes = probes_of(methods, has_state)
     if weights <= LARGE_MODEL:
-        return [Check(file, target, [method], probes_of(methods)) for method in reversed(methods)]
+        return [Check(file, target, [method], probes) for method in reversed(methods)]
     excerpt = target.model_copy(update={"shards": (excerpt_layers,)})
-    return [Check(file, target, methods[:1], last_step), Check("excerpt", excerpt, methods, probes_of(methods))]
+    return [Check(file, target, methods[:1], last_step), Check("excerpt", excerpt, methods, probes)]
 
 
 def planned_checks(target: Target, model: Architecture, recipe: Recipe) -> list[Check]:
@@ -91,4 +93,4 @@ def planned_checks(target: Target, model: Architecture, recipe: Recipe) -> list[
         }
         for layer in range(model.layers)
     ]
-    return checks_of(target, model.weights, len(covering_layers(traits)))
+    return checks_of(target, model.weights, len(covering_layers(traits)), model.has_state)

@@ -3,6 +3,7 @@
 from qexport.checkpoints.architecture import Architecture
 from qexport.files.schema import Record
 from qexport.quant_recipes.recipe import Recipe, WeightFormat
+from qexport.runners.state_rows import rows_of
 from qexport.runners.target import Target
 
 # Measured on compiled files; docs/measurements.md compares them with the results.
@@ -73,6 +74,16 @@ def bytes_per_token(model: Architecture, recipe: Recipe) -> int:
     return sum(_layer_bytes(model, recipe)) + _head_bytes(model, recipe)
 
 
+def cache_bytes(model: Architecture, layer: int, context: int, recipe: Recipe, file_keeps_it: bool) -> int:
+    """Of all that a layer remembers, but for the few rows of a convolution in a file that keeps them."""
+    shape = model.shape_of(layer)
+    if shape.attends:
+        return 2 * shape.kv_heads * shape.head_size * context * (recipe.kv_bits or 16) // 8
+    if not file_keeps_it:
+        return 2 * rows_of(model, shape).width * context
+    return 2 * shape.delta.heads * shape.delta.key_size * shape.delta.value_size if shape.delta else 0
+
+
 def sizes_of(model: Architecture, recipe: Recipe, target: Target) -> Sizes:
     methods = len(target.methods)
     per_token = bytes_per_token(model, recipe)
@@ -80,8 +91,8 @@ def sizes_of(model: Architecture, recipe: Recipe, target: Target) -> Sizes:
     code = methods * (model.layers * model.heads * CODE_BYTES_PER_HEAD + model.weights * CODE_BYTES_PER_WEIGHT)
     file = int(weights * (1 if target.weight_sharing else methods) + code)
     shapes = [model.shape_of(layer) for layer in range(model.layers)]
-    channels = sum(shape.kv_heads * shape.head_size for shape in shapes if shape.mixer == "attention")
-    cache = 2 * channels * target.context * (recipe.kv_bits or 16) // 8
+    keeps, own = target.runner.keeps_cache, (layer for layer, shape in enumerate(shapes) if shape.mixer != "shared")
+    cache = sum(cache_bytes(model, layer, target.context, recipe, keeps) for layer in own)
     logits = 2 * model.vocabulary * sum(target.methods.values())
     buffers = cache + logits
     if target.sinks:  # each method has a 16-bit matrix for each layer, and room for a copy of the cache

@@ -9,6 +9,7 @@ from qexport.host.memory import LOGITS_AT_ONCE
 from qexport.plan.emulator_runs import Check
 from qexport.plan.estimates import section_bytes
 from qexport.quant_recipes.recipe import Recipe
+from qexport.runners.state_rows import rows_of
 from qexport.runners.target import Target
 
 WORKER_BYTES = 1_000_000_000  # the libraries, which all forks share
@@ -96,6 +97,10 @@ def evictor_bytes(model: Architecture, target: Target) -> int:
     return tracing_bytes(model) + _simulation_bytes(model) + 4 * _cache_bytes(model, target.context)
 
 
+def state_check_bytes(model: Architecture, target: Target) -> int:
+    return 2 * FORK_BYTES + _simulation_bytes(model) + _cache_bytes(model, target.context) // model.layers
+
+
 def report_bytes(model: Architecture, work: Workload) -> int:
     tokens = max(work.context, min(work.eval_tokens, TOKENS_AT_ONCE))
     threads = min(cores(), tokens // work.context)
@@ -137,7 +142,9 @@ def _simulation_bytes(model: Architecture) -> int:
 
 
 def _cache_bytes(model: Architecture, context: int) -> int:
-    return 2 * 4 * model.layers * model.kv_heads * model.head_size * context
+    shapes = (model.shape_of(layer) for layer in range(model.layers))
+    rows = (2 * model.kv_heads * model.head_size if own.attends else rows_of(model, own).width for own in shapes)
+    return 4 * sum(rows) * context
 
 
 def _logits_bytes(model: Architecture) -> int:

@@ -14,8 +14,8 @@ PREFILL = 128
 LOOKAHEAD = Lookahead(window=4, ngram=3, guesses=4)
 
 
-def check_layout(options: ExportOptions, model: Architecture) -> None:
-    options.runner.check(model, options.mode, options.runtime)
+def check_layout(options: ExportOptions, model: Architecture, kv_bits: int = 16) -> None:
+    options.runner.check(model, options.mode, options.runtime, kv_bits)
 
 
 def check_context(options: ExportOptions, model: Architecture) -> None:
@@ -35,11 +35,11 @@ def check_context(options: ExportOptions, model: Architecture) -> None:
         )
 
 
-def with_fitting_layout(options: ExportOptions, model: Architecture) -> ExportOptions:
+def with_fitting_layout(options: ExportOptions, model: Architecture, kv_bits: int) -> ExportOptions:
     """A quantized model is for no runner yet, so it is planned for the first that can run it."""
     for layout in RUNNERS:
         with contextlib.suppress(InputError):
-            check_layout(changed := options.model_copy(update={"layout": layout}), model)
+            check_layout(changed := options.model_copy(update={"layout": layout}), model, kv_bits)
             check_context(changed, model)
             return changed
     return options

@@ -32,7 +32,7 @@ from qexport.plan.sinks import check_sinks, sink_notes, sinks_of
 from qexport.plan.speed import modelled_speed
 from qexport.plan.texts import Texts, plan_texts
 from qexport.quant_recipes.recipe import AUTO, HEAD, Recipe, built_in_recipes, find_recipe, is_auto
-from qexport.quant_recipes.socs import Soc, find_soc
+from qexport.quant_recipes.socs import MATMUL_16_BIT_FROM, Soc, find_soc
 from qexport.runners.releases import mask_rank_of
 from qexport.runners.table import RUNNERS
 from qexport.runners.target import Target
@@ -65,16 +65,19 @@ def try_plan(options: ExportOptions, checks: Checks) -> Plan | None:
     model = checks.run_on(options, "model", plan_model)
     if model is None:
         return None
+    kv_bits = (settings and settings.recipe.kv_bits) or 16
     if options.command == "quantize" and "layout" not in options.model_fields_set:
-        options = with_fitting_layout(options, model.architecture)
-    prefill = check_target(options, model.architecture, checks, knows_runtime=settings is not None)
+        options = with_fitting_layout(options, model.architecture, kv_bits)
+    prefill = check_target(options, model.architecture, kv_bits, checks, knows_runtime=settings is not None)
     if settings is None or checks.mistakes:
         return None
     # The size and the device's limits follow from everything else.
     return checks.run("model", _assemble, options, settings, model, prefill)
 
 
-def check_target(options: ExportOptions, model: Architecture, checks: Checks, knows_runtime: bool = True) -> int | None:
+def check_target(
+    options: ExportOptions, model: Architecture, kv_bits: int, checks: Checks, knows_runtime: bool
+) -> int | None:
     """Returns the tokens of a prefill call."""
     checks.run("context", check_context, options, model)
     checks.run("shards", _check_shards, options.shards, model)
@@ -82,7 +85,7 @@ def check_target(options: ExportOptions, model: Architecture, checks: Checks, kn
     prefill = checks.run("prefill", choose_prefill, options, model)
     checks.run("attention_sinks", check_sinks, options, model, prefill, knows_runtime)
     if knows_runtime:
-        checks.run("layout", check_layout, options, model)
+        checks.run("layout", check_layout, options, model, kv_bits)
     return prefill
 
 
@@ -180,6 +183,11 @@ def _target(options: ExportOptions, settings: _Settings, model: Architecture, pr
 
 
 def target_of(options: ExportOptions, soc: Soc, recipe: Recipe, model: Architecture, prefill: int | None) -> Target:
+    if soc.htp < MATMUL_16_BIT_FROM and any(shape.delta for shape in model.layer_shapes):
+        raise InputError(
+            f"{soc.name} (HTP V{soc.htp}) cannot run {model.model_type!r}: its state needs products of 16-bit "
+            f"tensors, which HTP V{MATMUL_16_BIT_FROM} and later have."
+        )
     whole = Target(
         soc=soc.name,
         mode=options.file_mode,

@@ -46,8 +46,8 @@ def check_sinks(options: ExportOptions, model: Architecture, prefill: int | None
 def _obstacle(model: Architecture) -> str | None:
     if not model.tested:
         return "the architecture is untested, and may use positions in more than RoPE"
-    if any(shape.mixer == "convolution" for shape in model.layer_shapes):
-        return "only the generic runner, which takes no evictor, has a place for its convolutions' state"
+    if model.has_state:
+        return "some of its layers keep a state that later tokens build on"
     if model.family.norm_after_rope:
         return "a norm's gain follows its RoPE, so no rotation moves a key to another position"
     return None

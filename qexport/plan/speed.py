@@ -63,7 +63,7 @@ def modelled_speed(model: Architecture, recipe: Recipe, target: Target) -> Speed
     row = speed_table().row_of(target.soc)
     rates, costs = speed_table().rates[row.rates], {}
     for method in target.file_methods:
-        time = call_microseconds(model, recipe, method, rates) / row.factor
+        time = call_microseconds(model, recipe, method, rates, target.runner.keeps_cache) / row.factor
         costs[method.name] = CallCost(
             microseconds=math.ceil(time),
             least_microseconds=math.ceil(time / row.high),

@@ -25,10 +25,11 @@ LARGEST_BLOCK = 32
 # Seen on the emulator for V69 to V81: QNN 2.51 miscompiles block weights with other input counts, such as 48 or 80.
 BLOCK_INPUTS_MULTIPLE = 32
 HEAD = "lm_head"
+GATES = ("strength_proj", "decay_proj")  # of a delta rule: a row for each head, whose errors add up over time
 AUTO = "auto"  # in place of a recipe's name: measure the model, and choose the formats
 LAYER_RANGE = re.compile(r"(\d{1,4})(?:\s*-\s*(\d{1,4}))?|last\s+(\d{1,4})")
 
-Role = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Role = Literal["q_proj", "k_proj", "v_proj", "z_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 ProjectionName = Annotated[Role, AnyCase]
 AsList = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 
@@ -131,6 +132,8 @@ class Recipe(Settings):
         """The format that the recipe asks for; `fitted` adapts it to the tensor's width."""
         if projection == HEAD:
             return self.head
+        if projection in GATES:
+            return WeightFormat(bits=max(8, self.weights.bits))
         return next((item for item in self.overrides[::-1] if item.covers(projection, layer, depth)), self.weights)
 
     def obstacle(self, soc: Soc) -> str | None:

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from qexport.models.htp_modules import Projection
 from qexport.models.layers import AttentionLayer, Layer
 from qexport.models.sections import Embedding, Head, projections
+from qexport.quant_recipes.recipe import GATES
 
 # No channel is scaled by more than this, so that one that calibration never excited stays harmless.
 LARGEST_SCALING = 1024.0
 QUERY_NORMS, KEY_NORMS = ("q_norm", "query_layernorm", "q_layernorm"), ("k_norm", "key_layernorm", "k_layernorm")
 MIXER_NORMS, MLP_NORMS = ("input_layernorm", "operator_norm"), ("post_attention_layernorm", "ffn_norm")
+MIXER_READERS = ("q_proj", "k_proj", "v_proj", "z_proj", *GATES)
 
 
 def spread(rows: Tensor) -> Tensor:
@@ -36,7 +38,7 @@ def rotate_residual(section: nn.Module) -> None:
     elif isinstance(section, Head):
         _rotate_inputs(section.norm, [section.lm_head])
     elif isinstance(section, Layer):
-        _rotate_inputs(_norm(section.layer, MIXER_NORMS), [parts["q_proj"], parts["k_proj"], parts["v_proj"]])
+        _rotate_inputs(_norm(section.layer, MIXER_NORMS), [parts[name] for name in MIXER_READERS if name in parts])
         _rotate_inputs(_norm(section.layer, MLP_NORMS), [parts["gate_proj"], parts["up_proj"]])
         for writer in (parts["o_proj"], parts["down_proj"]):
             writer.matrix.copy_(spread(writer.matrix.T).T)

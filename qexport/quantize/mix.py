@@ -65,7 +65,7 @@ class MixChooser:
     def fastest_within(self, kl: float) -> Mix:
         """The mix with the shortest decode step under that KL, or else the closest."""
         found = []
-        for kv_bits in sorted({8, self.soc.kv_bits}):
+        for kv_bits in sorted({self.target.runner.fewest_cache_bits(self.model), self.soc.kv_bits}):
             base = self.base.model_copy(update={"kv_bits": kv_bits})
             options = list(self._options(base, timed=True))
             picks = _solve([item.costs for item in options], [item.kl for item in options], kl - self._cache_kl(base))
@@ -78,9 +78,10 @@ class MixChooser:
         """Costs are microseconds of a decode step, or megabytes more than at 8 bits."""
         model, table = self.model, speed_table()
         rates, decode = table.rates[table.row_of(self.soc.name).rates], self.target.file_methods[0]
+        keeps_cache = self.target.runner.keeps_cache
         shapes = [*map(model.projections_of, range(model.layers)), {HEAD: (model.vocabulary, model.width)}]
         for matrices, measured, work in zip(
-            shapes, self.sensitivities.sections, work_of(model, base, decode.context), strict=True
+            shapes, self.sensitivities.sections, work_of(model, base, decode.context, keeps_cache), strict=True
         ):
             names = [name for name in (*get_args(Role), HEAD) if name in matrices and name in measured]
             choices = [self._choices(*matrices[name], measured[name]) for name in names]

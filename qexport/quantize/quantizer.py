@@ -18,14 +18,14 @@ from qexport.host.threads import in_rounds, in_threads, threads_per_op
 from qexport.models.first_token_scale import find_first_token_scale
 from qexport.models.htp_modules import hadamard
 from qexport.models.kv_buffer import head_call, run_section
-from qexport.models.layers import AttentionLayer, Gemma4Layer, Layer
+from qexport.models.layers import AttentionLayer, DeltaLayer, Gemma4Layer, Layer
 from qexport.models.sections import Decoder, projections, with_shared_tensors
 from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, layer_index, stored_name
 from qexport.quant_recipes.recipe import HEAD, Recipe, WeightFormat
 from qexport.quantize import folds
 from qexport.quantize.layer_weights import round_projections
 from qexport.quantize.multipliers import fit_multipliers
-from qexport.quantize.ranges import Ranges
+from qexport.quantize.ranges import HEADROOM, Ranges
 from qexport.quantize.rounding import round_weight
 from qexport.quantize.statistics import Observation, Statistics
 from qexport.quantized.encodings import Encoding, QuantizedWeight
@@ -39,6 +39,7 @@ from qexport.quantized.prepared import OUTPUT
 R3_GAIN = 1.5
 # Logits vary little from text to text, and the head is the dearest section to run.
 HEAD_WINDOWS = 4
+SMALLEST_STATE = 1e-6  # a head that calibration never excited still needs a scale
 PRIVATE_KEYS = ("_name_or_path", "auto_map")  # of a config: where it came from
 
 Encodings = dict[str, Encoding]
@@ -180,6 +181,8 @@ class SectionQuantizer:
             statistics.add(in_threads(partial(self._observe_window, name, section), some))
         if isinstance(section, AttentionLayer):
             self._fit_to_cache(name, section, statistics)
+        if isinstance(section, DeltaLayer):
+            section.layer.linear_attn.shrink_states((HEADROOM * statistics.peaks["state"]).clamp(min=SMALLEST_STATE))
         return statistics
 
     def _observe_window(self, name: str, section: Any, window: Window) -> Observation:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from qexport.host.matmul import add_matmul
 from qexport.host.threads import in_threads
-from qexport.models.layers import AttentionLayer
+from qexport.models.delta_rule import Fits, recurrence
+from qexport.models.layers import AttentionLayer, DeltaLayer
 from qexport.models.sections import projections
 from qexport.quantize.rounding import HessianFactor
 
@@ -31,7 +32,7 @@ class Observation:
         self.reads_like: dict[str, str] = {}  # projection -> that first projection
         self.bounds: dict[str, list[Tensor]] = defaultdict(list)
         self.usual_sizes: dict[str, Tensor] = {}
-        self.peaks: dict[str, Tensor] = {}  # "queries", "keys", "values" -> [heads, D]
+        self.peaks: dict[str, Tensor] = {}  # "queries", "keys", "values" -> [heads, D]; "state" -> [heads]
         self.first_keys = torch.empty(0)
         self._last_input: tuple[Tensor, str] | None = None
 
@@ -42,6 +43,10 @@ class Observation:
         if isinstance(section, AttentionLayer):
             section.layer.self_attn.rotate_queries.register_forward_hook(self._queries)
             section.register_forward_hook(self._cache)
+        if isinstance(section, DeltaLayer):
+            section.layer.linear_attn.recurrence.forward = functools.partial(
+                recurrence, fits=Fits(self._state, self._state)
+            )
 
     def _input(self, name: str, module: nn.Module, arguments: tuple[Tensor]) -> None:
         self.add_input(name, *arguments)
@@ -62,6 +67,10 @@ class Observation:
 
     def _queries(self, module: nn.Module, arguments: Any, queries: Tensor) -> None:
         _raise_peak(self.peaks, "queries", queries[0].abs().amax(1))
+
+    def _state(self, values: Tensor) -> Tensor:
+        _raise_peak(self.peaks, "state", values[0].flatten(1).abs().amax(1))
+        return values
 
     def _cache(self, module: nn.Module, arguments: Any, outputs: tuple[Tensor, ...]) -> None:
         if len(outputs) == 1:  # the layer attends to an earlier one's

@@ -79,6 +79,16 @@ class Encoding(NamedTuple):
         return -self.zero_point, 2**self.bits - 1 - self.zero_point
 
 
+# The delta rule's state, within (-1, 1), and its decays, of which 1 must be exact. Their products have powers of two
+# as multipliers, which every HTP applies exactly.
+UNIT, SHARE = Encoding(2.0**-15, 2**15), Encoding(2.0**-15, 0)
+# The HTP's product of two 16-bit matrices loses the low 16 bits of its sums. Of two in UNIT, it has only these steps.
+DOUBLE = Encoding(2.0**-14, 2**15)
+# A decay is looked up by its step, at so many points from -16 to 48. The HTP's softplus is off by up to 1% of its
+# range, and its exp by 0.006%, which a thousand tokens make 6%.
+STEPS = Encoding(2.0**-7, 2**11, 13)
+
+
 def _as_stored(scale: float, bits: int) -> float:
     """QNN keeps scales as float32."""
     return float(np.float32(max(scale, SMALLEST_SCALE * 2 ** (16 - bits))))

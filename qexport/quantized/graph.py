@@ -15,6 +15,7 @@ from torch import fx, nn
 from qexport.errors import InputError
 from qexport.files.schema import Record
 from qexport.host.cache import digest
+from qexport.models.delta_rule import DELTA_RULE
 from qexport.models.wiring import Wiring
 from qexport.quantized.simplify import simplify
 
@@ -98,6 +99,8 @@ def _op_name(target: Any) -> str:
 def _op(name: str) -> Any:
     if name in ARITHMETIC:
         return ARITHMETIC[name]
+    if name == str(DELTA_RULE):
+        return DELTA_RULE
     library, packet, overload = [*name.split("."), "", ""][:3]
     op = getattr(getattr(torch.ops.aten, packet, None), overload, None) if library == "aten" else None
     if not isinstance(op, torch._ops.OpOverload) or "filename" in str(op._schema):

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
+from qexport.models.delta_rule import DELTA_RULE, MIXED, recurrence
 from qexport.quantized.encodings import Encoding
 from qexport.quantized.prepared import CACHE, PreparedSection, require_same_encodings
 
@@ -56,6 +57,8 @@ class HostSection(PreparedSection):
                 graph.erase_node(node)
             elif node.target is torch.ops.aten.conv2d.default:
                 node.target = _pointwise
+            elif node.target is DELTA_RULE:
+                node.target, node.args = _mix, (operands, *node.args)
             elif node.target is torch.ops.aten.sym_size.int:  # which vmap does not know
                 node.op, node.target = "call_method", "size"
             elif node.target is torch.ops.aten.embedding.default and self.weights:
@@ -87,6 +90,11 @@ class HostSection(PreparedSection):
             return rounding(name, values, encodings[name]) if name in own else given.get(name, values)
 
         return self.run(inputs, operands, visit)
+
+
+def _mix(operands: Operands, *inputs: Tensor) -> Any:
+    """In float, unless the operands say how."""
+    return operands.get(MIXED, recurrence)(*inputs)
 
 
 def _pointwise(image: Tensor, multiply: Callable[[Tensor], Tensor]) -> Tensor:

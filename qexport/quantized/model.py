@@ -16,8 +16,8 @@ from torch import Tensor, fx
 
 from qexport.errors import InputError
 from qexport.files.schema import Record, problems
-from qexport.models.wiring import Section, Wiring
-from qexport.quantized.encodings import Encoding, QuantizedWeight
+from qexport.models.wiring import MATRIX, WRITES, Section, State, Wiring, layer_name
+from qexport.quantized.encodings import UNIT, Encoding, QuantizedWeight
 from qexport.quantized.graph import EXAMPLE_SHAPE, FEW_TOKENS, StoredGraph
 from qexport.quantized.host_section import HostSection
 from qexport.quantized.prepared import OUTPUT
@@ -198,6 +198,9 @@ class QuantizedModel:
 
     def encoding(self, section: str, name: str) -> Encoding:
         return self.header.sections[section].encodings[name]
+
+    def state_encoding(self, state: State) -> Encoding:
+        return UNIT if state.kind in (MATRIX, *WRITES) else self.encoding(layer_name(state.layer), state.kind)
 
     def input_encodings(self, name: str) -> dict[str, Encoding]:
         """That of the hidden state which a layer or the head reads, under its argument's name."""

@@ -6,13 +6,16 @@ from functools import partial
 from torch import Tensor
 
 from qexport.host.matmul import linear_in_pieces
-from qexport.quantized.encodings import DROPPED_BITS, Encoding, QuantizedWeight
+from qexport.models.delta_rule import MIXED, Fits, recurrence
+from qexport.quantized.encodings import DOUBLE, DROPPED_BITS, STEPS, UNIT, Encoding, QuantizedWeight
 from qexport.quantized.host_section import Operand, Operands
 from qexport.quantized.model import QuantizedSection
 from qexport.quantized.prepared import MatMul
 
 Multiply = Callable[[Tensor], Tensor]
 Grids = dict[str, tuple[Tensor, Tensor]]  # by weight
+
+rounded_recurrence = partial(recurrence, fits=Fits(UNIT.snap, DOUBLE.snap, UNIT.snap, STEPS.snap))
 
 
 def exact_operands(section: QuantizedSection, device: str) -> dict[str, Operand]:
@@ -39,8 +42,9 @@ def sum_grids(section: QuantizedSection, matmuls: list[MatMul], inputs: Mapping[
 
 
 def with_truncation(operands: Operands, grids: Grids) -> Operands:
-    """The products as the HTP sums them."""
-    return {**operands, **{name: partial(_truncated, operands[name], *grid) for name, grid in grids.items()}}
+    """The products as the HTP sums them, and the delta rule as it rounds that."""
+    products = {name: partial(_truncated, operands[name], *grid) for name, grid in grids.items()}
+    return {**operands, **products, MIXED: rounded_recurrence}
 
 
 def _grid(weight: QuantizedWeight, source: Encoding) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantiza
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from qexport.errors import GateError
+from qexport.models.delta_rule import MIXED
 from qexport.models.wiring import HISTORY, KEYS, VALUES, stored_name
 from qexport.quantized.encodings import Encoding
 from qexport.quantized.simplify import lift_numbers, simplify
@@ -146,6 +147,8 @@ class _Annotator(Quantizer):
             op = _op(node)
             if op == "input":
                 names[node] = node.name
+            elif op == "delta_rule":
+                names[node] = MIXED
             elif op == "constant" and not str(node.target).startswith("_"):
                 names[node] = _stored_name(node)
             elif op in ("conv2d", "embedding") and (weights := list(filter(_is_weight, node.all_input_nodes))):
@@ -170,6 +173,8 @@ class _Annotator(Quantizer):
     def _origin(self, node: fx.Node, names: dict[fx.Node, str]) -> Origin:
         if names[node] in CACHE:
             return Origin("cache")
+        if names[node] == MIXED:  # on the op's own grid, whatever calibration sees
+            return Origin("input")
         if _op(node) == "add" and any(_op(user) == "softmax" for user in node.users):
             return Origin("masked", scores=names[node.all_input_nodes[0]])
         readers = (user for other, name in names.items() if name == names[node] for user in other.users)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qexport.host.threads import in_threads
+from qexport.models.delta_rule import MIXED
 from qexport.models.kv_buffer import KVBuffer, empty_caches, run_section
 from qexport.models.wiring import LOGITS, POSITIONS, TOKENS
 from qexport.quantized.encodings import Encoding
@@ -41,6 +42,7 @@ class Simulation:
         self._graphs = {name: model.host_section(name) for name in model.wiring.sections}
         self._rounds, self._grids = True, dict[str, Grids]()
         self._resident: dict[str, Section] | None = None
+        self._watch: Callable[..., None] | None = None
 
     def resident(self) -> Self:
         """For calls of a token each. It keeps the weights in float32, unless the model is large."""
@@ -52,6 +54,12 @@ class Simulation:
         """With activations and sums in float. Its distance from this one is what rounding alone does."""
         other = copy.copy(self)
         other._rounds = False
+        return other
+
+    def watched(self, watch: Callable[..., None]) -> Self:
+        """`watch` gets the layer's name and the operands of each delta rule."""
+        other = copy.copy(self)
+        other._watch = watch
         return other
 
     def __call__(self, method: object, inputs: Mapping[str, Tensor]) -> Wires:
@@ -106,6 +114,8 @@ class Simulation:
             if name not in self._grids:
                 self._grids[name] = sum_grids(stored, graph.matmuls, self.model.input_encodings(name))
             operands = with_truncation(operands, self._grids[name])
+        if self._watch:
+            operands = {**operands, MIXED: partial(_watched, partial(self._watch, name), operands[MIXED])}
         encodings, rounding = stored.encodings, snapped if self._rounds else _unrounded
 
         def section(*inputs: Tensor, new_rows: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
@@ -120,6 +130,11 @@ def _call(section: Section, reads: list[str], writes: list[str], call: tuple[Wir
     given, own = call
     wires = own | given
     return section(*(wires[wire] for wire in reads), new_rows=[given[wire] for wire in writes if wire in given])
+
+
+def _watched(watch: Callable[..., None], mix: Section, *operands: Tensor) -> tuple[Tensor, ...]:
+    watch(*operands)
+    return mix(*operands)
 
 
 def _unrounded(name: str, values: Tensor, encoding: Encoding) -> Tensor:

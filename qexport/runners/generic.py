@@ -41,7 +41,7 @@ class GenericRunner(Runner):
     samples_codes = False
     max_temperature = 1
 
-    def check(self, model: Architecture, mode: Mode, runtime: str | None) -> None:
+    def check(self, model: Architecture, mode: Mode, runtime: str | None, kv_bits: int) -> None:
         if mode == "lookahead":
             raise InputError("The generic runner takes one token a call. Drop --mode lookahead, or --layout generic.")
         if predates(runtime, OLDEST_RELEASE):

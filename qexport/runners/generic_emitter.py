@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from qexport.htp.builder import Graph, Value
+from qexport.htp.delta_rule import Operands, on_matrix
 from qexport.htp.emit import Emitter
 from qexport.htp.signature import Port
 from qexport.htp.template import Op, Parameter, integers
-from qexport.models.wiring import LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
+from qexport.models.wiring import LOGITS, MASK, MATRIX, POSITIONS, TOKENS, WINDOW_MASK, Section
 from qexport.quantized.encodings import Encoding
 from qexport.runners.generic_signature import GenericSignature, StateBuffer
 
@@ -47,6 +48,12 @@ class GenericEmitter(Emitter):
         if buffer := signature.buffers.get(wire):
             return self._last_rows(buffer) if buffer.state.reach else self._kept(buffer)
         return super()._argument(wire)
+
+    def _delta_rule(self, layer: Section, operands: Operands) -> Value:
+        (buffer,) = (self.signature.buffers[state.past] for state in layer.state if state.kind == MATRIX)
+        outputs, matrix = on_matrix(self.ops, operands, self._kept(buffer), self._value(POSITIONS))
+        self.ops.output(matrix, buffer.after, self._number(buffer))
+        return outputs
 
     def _mask(self, wire: str) -> Value:
         """A slot is visible if it is before the position and inside the window. The last column is the token itself."""

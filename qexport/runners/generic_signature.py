@@ -8,12 +8,15 @@ from torch import Tensor
 
 from qexport.htp.call_shapes import Method
 from qexport.htp.signature import Port, Signature
-from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, State
+from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, WRITES, State
 from qexport.quantized.model import QuantizedModel
 
 
 class StateBuffer(NamedTuple):
-    """A store that the delegate keeps from call to call. The token at position p goes into row p modulo its length."""
+    """A store that the delegate keeps from call to call. The token at position p goes into row p modulo its length.
+
+    A matrix is replaced whole.
+    """
 
     state: State
     before: Port
@@ -35,7 +38,7 @@ class GenericSignature(Signature):
         self.open_state = open_state
         self.token, self.position = Port(TOKENS, (1, 1), plain=torch.int64), Port(POSITIONS, (1,), plain=torch.int64)
         self.logits = Port(LOGITS, self.ports[LOGITS].shape, plain=torch.float32)
-        self.buffers = {state.past: self._buffer(state) for state in model.wiring.states}
+        self.buffers = {state.past: self._buffer(state) for state in model.wiring.states if state.kind not in WRITES}
         opened = self.buffers.values() if open_state else []
         self.inputs = [self.token, self.position, *(buffer.before for buffer in opened)]
         self.outputs = [self.logits, *(buffer.after for buffer in opened)]
@@ -61,6 +64,8 @@ class GenericSignature(Signature):
         position, results = int(wires[POSITIONS]), super().results(outputs, wires)
         for buffer in self.buffers.values() if self.open_state else []:
             row = position % buffer.rows if buffer.state.reach else position
-            if row < buffer.rows:  # nothing follows the context's last token, so it is not kept
+            if buffer.state.fixed_rows:
+                results[buffer.state.new] = results[buffer.after.name]
+            elif row < buffer.rows:  # nothing follows the context's last token, so it is not kept
                 results[buffer.state.new] = results[buffer.after.name].narrow(buffer.state.axis, row, 1)
         return results

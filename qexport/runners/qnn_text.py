@@ -21,8 +21,9 @@ from qexport.runners.records import (
     RunnerSetup,
     runner_temperature,
 )
-from qexport.runners.releases import OLDEST_BY_MODEL_VERSION, OLDEST_RUNNER, latest, predates
+from qexport.runners.releases import OLDEST_BY_MODEL_VERSION, OLDEST_RUNNER, ROW_SIZE_BY_LAYER_FROM, latest, predates
 from qexport.runners.runner import Destination, Runner
+from qexport.runners.state_rows import has_rows_of_other_size
 
 if TYPE_CHECKING:
     from qexport.htp.interface import Interface
@@ -44,15 +45,37 @@ class QnnTextRunner(Runner):
     evicts_from: str = "1.2"
     answer_file: str = "outputs.txt"
 
-    def check(self, model: Architecture, mode: Mode, runtime: str | None) -> None:
-        if state := _foreign_state(model):
-            raise InputError(f"{self.program} has no place for {state}. Use --layout generic.")
+    def check(self, model: Architecture, mode: Mode, runtime: str | None, kv_bits: int) -> None:
+        if len({shape.kv_heads for shape in model.layer_shapes}) > 1:
+            raise InputError(
+                f"{self.program} has no place for a number of key heads that differs by layer. Use --layout generic."
+            )
+        if model.has_state:
+            self._check_state(model, mode, runtime, kv_bits)
         oldest = OLDEST_BY_MODEL_VERSION.get(model.family.runner)
         if oldest and predates(runtime, oldest):
             raise InputError(
                 f"{self.program} of {runtime} aborts on {model.family.runner} models. "
                 f"Use --runtime {oldest} or later, or --layout generic."
             )
+
+    def _check_state(self, model: Architecture, mode: Mode, runtime: str | None, kv_bits: int) -> None:
+        """The state travels as rows of the KV cache."""
+        if mode == "lookahead":
+            raise InputError(f"The state of {model.model_type!r} cannot follow several guesses. Use --mode hybrid.")
+        if kv_bits < self.fewest_cache_bits(model):
+            raise InputError(
+                f"{self.program} has one type for all caches, and the state of {model.model_type!r} needs 16 bits "
+                "where its keys and values have 8. Use --layout generic, or `kv_bits: 16` on HTP V73 or later."
+            )
+        if has_rows_of_other_size(model) and predates(runtime, ROW_SIZE_BY_LAYER_FROM):
+            raise InputError(
+                f"{self.program} of {runtime} has one size for the rows of all caches, and this model's state needs "
+                f"another. Use --runtime {ROW_SIZE_BY_LAYER_FROM} or later, or --layout generic."
+            )
+
+    def fewest_cache_bits(self, model: Architecture) -> int:
+        return 16 if model.has_state else 8
 
     def unmasked_window(self, model: Architecture) -> int | None:
         return None if model.family.window_mask else model.window
@@ -110,7 +133,7 @@ class QnnTextRunner(Runner):
             beyond_1_4 = chunk is not None and (chunk == context or step > chunk)
             head_shapes = {frozenset(cache.shape[2:]) for cache in decode.outputs[1:]}
             beyond_1_4 |= "get_n_self_layers" in methods or len(head_shapes) > 1  # as in Gemma 4
-            oldest, newest = "1.5" if beyond_1_4 else OLDEST_RUNNER[4], None
+            oldest, newest = ROW_SIZE_BY_LAYER_FROM if beyond_1_4 else OLDEST_RUNNER[4], None
         mode: Mode = "lookahead" if step > 1 else "hybrid" if prefill else "kv"
         layout = Layout(
             program=self.program,
@@ -168,14 +191,6 @@ class QnnTextRunner(Runner):
 
     def is_program(self, binary: bytes) -> bool:
         return b"decoder_model_version" in binary
-
-
-def _foreign_state(model: Architecture) -> str | None:
-    if any(shape.mixer == "convolution" for shape in model.layer_shapes):
-        return "the state of its convolution layers"
-    if len({shape.kv_heads for shape in model.layer_shapes}) > 1:
-        return "a number of key heads that differs by layer"
-    return None
 
 
 def _takes_mask(method: MethodTypes) -> bool:

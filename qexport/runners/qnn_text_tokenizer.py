@@ -6,8 +6,9 @@ from qexport.runners import runner_prompt
 from qexport.runners.android_tokenizer import save_for_android
 from qexport.runners.invocation import EXAMPLE_PROMPT, prompt_bytes
 from qexport.runners.records import EVAL_MODES, RunnerSetup
-from qexport.runners.releases import oldest_for_versions, predates
+from qexport.runners.releases import ROW_SIZE_BY_LAYER_FROM, latest, oldest_for_versions, predates
 from qexport.runners.runner import Destination
+from qexport.runners.state_rows import has_rows_of_other_size
 from qexport.runners.tokenizer_checks import OLDEST_WITHOUT_FORCED_BOS, RUNNER, ids_of_prompt, oldest_runner
 from qexport.tokenizer import runtime_tokenizer
 from qexport.tokenizer.runtime_tokenizer import misread_sample, save_for_runner
@@ -26,6 +27,8 @@ def write_tokenizer(destination: Destination, tokenizer: Tokenizer, folder: Path
     content = runner_prompt.with_harmless_stop(content, tokenizer, row, vocabulary)
     path = save_for_runner(tokenizer, folder, content, runner_prompt.choose_eos(tokenizer, row))
     oldest = oldest_runner(destination, content, path, oldest_for_versions(version, family.runner))
+    if has_rows_of_other_size(destination.model):
+        oldest = latest(oldest, ROW_SIZE_BY_LAYER_FROM)
 
     device = runtime_tokenizer.load(folder / path)
     stops = runner_prompt.stops_of(device, row.stop, vocabulary)

@@ -7,6 +7,7 @@ from qexport.errors import InputError
 # The oldest release that reads a mask of each rank. No runner checks the rank: a wrong one is misread.
 OLDEST_RUNNER = {3: "1.1", 4: "1.4"}
 OLDEST_BY_MODEL_VERSION = {"gemma4": "1.5"}  # older ones abort on the name
+ROW_SIZE_BY_LAYER_FROM = "1.5"  # older ones take the first layer's head size for all
 # Releases up to this one are built against this QNN, which refuses a file from a newer compiler.
 LAST_RELEASE_ON_OLD_QNN, OLD_QNN = (1, 5), "2.37"
 

@@ -47,8 +47,11 @@ class Runner(ABC):
     # What it can run
 
     @abstractmethod
-    def check(self, model: Architecture, mode: Mode, runtime: str | None) -> None:
+    def check(self, model: Architecture, mode: Mode, runtime: str | None, kv_bits: int) -> None:
         """Raises InputError for what it cannot run."""
+
+    def fewest_cache_bits(self, model: Architecture) -> int:
+        return 8
 
     def unmasked_window(self, model: Architecture) -> int | None:
         """The model's sliding window, if the runner has no mask for it. The context must then fit inside."""

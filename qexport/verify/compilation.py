@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from qexport.bundle.manifest import PROGRAM
-from qexport.bundle.verification import EmulatorRun, EvictorRun, Verification
+from qexport.bundle.verification import EmulatorRun, EvictorRun, StateRun, Verification
 from qexport.checkpoints.architecture import Architecture
 from qexport.events import Advance
 from qexport.host import sdk
@@ -38,6 +38,7 @@ from qexport.runners.target import Target
 from qexport.verify.emulator_check import excerpt_layers, interface_of, run_check, verification_of
 from qexport.verify.evictor_check import check_evictor
 from qexport.verify.shared_weights import check_same_weights
+from qexport.verify.state_check import check_state
 
 CONTEXT = "context.bin"
 VERIFY = "Verify on the emulator"
@@ -112,14 +113,18 @@ class Compiler:
         """`tokens` fill the context. Raises GateError if the file differs from the simulation."""
         if not program.linking:  # which checks that too
             self.stages.run("Check the runner's contract", lambda advance: self._check_contract(program.file))
-        planned = checks_of(self.target, self.model.weights, len(excerpt_layers(self.model)))
+        excerpt = len(excerpt_layers(self.model))
+        planned = checks_of(self.target, self.model.weights, excerpt, self.architecture.has_state)
         checks = [self._check(check, program, tokens) for check in planned]
         evictions = [self._check_evictor(program, tokens)] if self.target.sinks else []
-        self.stages.finish([*program.tasks, *checks, *evictions, *beside])
+        has_matrix = any(state.fixed_rows for state in self.model.wiring.states)
+        drifts = [self._check_state(program, tokens)] if has_matrix else []
+        self.stages.finish([*program.tasks, *checks, *evictions, *drifts, *beside])
         runs, evictor = [check.result() for check in checks], evictions[0].result() if evictions else None
-        for entry in () if program.linking else [task.entry for tasks in (checks, evictions) for task in tasks]:
+        state = drifts[0].result() if drifts else None
+        for entry in () if program.linking else [task.entry for own in (checks, evictions, drifts) for task in own]:
             entry.remove()
-        return verification_of(runs, self.target, evictor)
+        return verification_of(runs, self.target, evictor, state)
 
     def emulator_session(self, program: Program) -> RunnerSession:
         """On the file itself, or on its twin where it shares weights, which the emulator cannot load."""
@@ -171,6 +176,16 @@ class Compiler:
         entry = self.stages.entry("verified", program.key, EVICTOR, self.target.model_dump(), tokens)
         size = memory_needs.evictor_bytes(self.architecture, self.target)
         return self.stages.pending(VERIFY, entry, EvictorRun, work, after=program.evicting, memory=size)
+
+    def _check_state(self, program: Program, tokens: list[int]) -> Pending[StateRun]:
+        entry = self.stages.entry("verified", program.key, "state", tokens)
+
+        def work(advance: Advance) -> StateRun:
+            sdk.activate()
+            return check_state(self.model, self.target, tokens, entry.create())
+
+        size = memory_needs.state_check_bytes(self.architecture, self.target)
+        return self.stages.pending(VERIFY, entry, StateRun, work, memory=size)
 
     def _interface(self) -> Interface:
         return self.target.runner.interface(self.target, self.model, self.stop_tokens)

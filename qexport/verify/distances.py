@@ -72,10 +72,9 @@ def distances(
         section = wiring.sections[name]
         for state in section.state:
             if state.new in section.outputs and state.new in actual:
-                ours, right = (results[state.new].movedim(state.axis, 0).flatten(1) for results in (actual, expected))
-                yield _norm(
-                    Measure(f"{state.kind} of layer {state.layer}"), ours, right, model.encoding(name, state.kind)
-                )
+                axis = 0 if state.fixed_rows else state.axis
+                ours, right = (results[state.new].movedim(axis, 0).flatten(1) for results in (actual, expected))
+                yield _norm(Measure(f"{state.kind} of layer {state.layer}"), ours, right, model.state_encoding(state))
         if (hidden := section.outputs[0]) in actual:
             yield _norm(
                 Measure(f"outputs of {name}"), actual[hidden][0], expected[hidden][0], model.encoding(name, OUTPUT)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qexport.bundle.manifest import PROGRAM
-from qexport.bundle.verification import EmulatorRun, EvictorRun, Verification
+from qexport.bundle.verification import EmulatorRun, EvictorRun, StateRun, Verification
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
 from qexport.plan.emulator_runs import Check, covering_layers
@@ -45,12 +45,16 @@ def run_check(check: Check, file: Path, model: QuantizedModel, tokens: list[int]
     return compare(Emulator(file, interface), every_method, tokens, check.file, check.probes, check.own_probes)
 
 
-def verification_of(checked: list[EmulatorRun], target: Target, evictor: EvictorRun | None = None) -> Verification:
+def verification_of(
+    checked: list[EmulatorRun], target: Target, evictor: EvictorRun | None = None, state: StateRun | None = None
+) -> Verification:
     runs = [_joined(list(parts)) for _, parts in itertools.groupby(checked, lambda run: run.file)]
     parts = [_describe(run, target) for run in runs]
     if evictor:
         parts.append("evictor.pte matched its simulation and the layers' own keys")
-    return Verification(summary="; ".join(parts), runs=runs, evictor=evictor)
+    if state:
+        parts.append(f"the state of the slowest heads followed float over {state.tokens} tokens and a new conversation")
+    return Verification(summary="; ".join(parts), runs=runs, evictor=evictor, state=state)
 
 
 def _joined(parts: list[EmulatorRun]) -> EmulatorRun:

@@ -9,7 +9,7 @@ from qexport.checkpoints.architecture import families
 from qexport.errors import GateError
 from qexport.host.threads import in_threads
 from qexport.models.kv_buffer import HOST_CALL, run_section
-from qexport.models.sections import Decoder
+from qexport.models.sections import LINEAR, Decoder
 from qexport.models.wiring import POSITIONS, hidden_after
 
 LENGTH = 64
@@ -29,8 +29,9 @@ def check_parity(
     `section` takes the arguments of `Decoder.section`. `reference` loads the original. Without it the decoder's own
     model serves, which leaves its loading unchecked. The text is random, and starts with `rare_tokens`.
     """
-    # An unlisted family may mask by distance in some way of its own, which only the whole context shows.
-    length = min(LENGTH, decoder.context) if decoder.config.model_type in families() else decoder.context
+    # Only the whole context shows a state's drift, or an unlisted family's own way to mask by distance.
+    is_plain = decoder.config.model_type in families() and LINEAR not in decoder.layer_types
+    length = min(LENGTH, decoder.context) if is_plain else decoder.context
     positions = torch.arange(length)
     positions[length // 2 :] += decoder.context - length
     tokens = torch.randint(decoder.vocabulary, (1, length), generator=torch.Generator().manual_seed(0))

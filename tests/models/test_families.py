@@ -57,7 +57,7 @@ def test_family_matches_transformers_on_the_emulator(family, tmp_path):
     model = make_model(family, **options)
     decoder = Decoder(model, CONTEXT)
     quantized = quantize(model, "16a16w")
-    session = emulate(quantized, tmp_path, **GENERIC if family == "lfm2" else {})
+    session = emulate(quantized, tmp_path, **GENERIC if family == "lfm2" else {})  # test_state.py has its other layout
     drive(session, 5, 0)  # an earlier conversation, which must leave nothing behind
     logits = drive(session)
     assert error(logits, float_logits(model)) < TOLERANCE
@@ -70,6 +70,8 @@ def test_family_matches_transformers_on_the_emulator(family, tmp_path):
     templates = (captured(quantized, name, session.prefill) for name in decoder.section_names)
     ops = collections.Counter(op.type for template in templates for op in template.ops)
     norms = (name for name, module in model.named_modules() if "RMSNorm" in type(module).__name__)
+    if family == "qwen3_5_text":  # each of two linear layers norms one query, one key and two outputs
+        norms = [*(name for name in norms if "linear_attn" not in name), *["head"] * 8]
     assert ops["RmsNorm"] == sum("per_layer_projection" not in name for name in norms)  # that one is in the tables
     attending = sum(hasattr(layer, "self_attn") for layer in model.model.layers)
     assert ops["Softmax"] == attending * model.config.num_attention_heads

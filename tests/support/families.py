@@ -30,8 +30,8 @@ def zero(part):
 
 
 def remove_qk_norm(model):
-    for layer in model.model.layers:
-        layer.self_attn.q_norm = layer.self_attn.k_norm = torch.nn.Identity()
+    for attention in (layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")):
+        attention.q_norm = attention.k_norm = torch.nn.Identity()
 
 
 def flatten_gains(part):
@@ -53,7 +53,7 @@ def llama_rope(model):
 
 def only_the_newest_tap(model):
     for name, weight in model.named_parameters():
-        if name.endswith("conv.conv.weight"):
+        if name.endswith(("conv.conv.weight", "conv1d.weight")):
             weight.data[..., :-1] = 0
 
 
@@ -141,9 +141,25 @@ CASES = {
             zero("1.self_attn.v_proj"),
         ],
     ),
+    "qwen3_5_text": (
+        {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+        | {"head_dim": 32, "num_key_value_heads": 2, "rope_parameters": PLAIN_ROPE | {"partial_rotary_factor": 0.25}}
+        | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        | {"linear_key_head_dim": 16, "linear_value_head_dim": 32},
+        [only_the_newest_tap, zero("dt_bias"), zero("in_proj_b"), zero("in_proj_a"), remove_qk_norm],
+    ),
     "lfm2": (
         {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True}
         | {"block_multiple_of": 32},
         [only_the_newest_tap, zero("conv.conv.bias"), flatten_gains("k_layernorm")],
     ),
 }
+
+
+def remembering(family):
+    """Random weights forget within a few tokens. Here one head remembers for ten and one for hundreds."""
+    model = make_model(family, **CASES[family][0])
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data = torch.tensor([-2.0, -6.0])
+    return model
