@@ -15,9 +15,11 @@ from qexport.bundle.publishing import check_output, staging
 from qexport.bundle.stored import Backend, EvalRequest, Evaluation, StoredBundle, StoredModel
 from qexport.bundle.verification import Verification
 from qexport.data.conversations import Message
+from qexport.data.pictures import checked_pictures, pictures_in
 from qexport.data.preamble import Preamble, TemplateOptions, Tools, typed_text
 from qexport.errors import InputError
 from qexport.events import Event, Listener, Notice, ignore
+from qexport.files.paths import user_path
 from qexport.host import sdk
 from qexport.host.isolation import OnStart, new_log, run_in_worker
 from qexport.inference.requests import RUNNER_TOP_P, Decoding, Generation, Messages, history_of, request_of
@@ -45,6 +47,7 @@ class Quantized(StoredModel):
         tools: Tools | None = None,
         template_option: TemplateOptions = (),
         messages: Messages | None = None,
+        image: Name | Sequence[Name] = (),
         backend: Backend = "sim",
         max_tokens: int = 128,
         temperature: float = 0.0,
@@ -60,9 +63,12 @@ class Quantized(StoredModel):
         `listener` receives it piece by piece.
         """
         decoding = Decoding.checked(seed, max_tokens=max_tokens, temperature=temperature, top_p=top_p)
-        request = request_of(prompt, messages, chat, Preamble.given(system, tools, template_option), self.preamble)
+        pictures, given = self._pictures(image), Preamble.given(system, tools, template_option)
+        if pictures and not chat:
+            raise InputError("--image needs the chat template. Drop it, or drop --no-chat.")
+        request = request_of(prompt, (messages or []) if pictures else messages, chat, given, self.preamble)
         bundle = self._prepared(backend, model, adapter, needs_float=backend == "float")
-        work = partial(calls.generate, bundle, backend, request, decoding, chat)
+        work = partial(calls.generate, bundle, backend, request, decoding, chat, pictures)
         return run_in_worker(work, listener, new_log("generate"))
 
     def chat(
@@ -73,6 +79,7 @@ class Quantized(StoredModel):
         tools: Tools | None = None,
         template_option: TemplateOptions = (),
         messages: Messages | None = None,
+        image: Name | Sequence[Name] = (),
         backend: Backend = "sim",
         max_tokens: int = 256,
         temperature: float = 0.0,
@@ -101,13 +108,14 @@ class Quantized(StoredModel):
             listener(event)
             return None
 
-        return run_in_worker(partial(calls.chat, bundle, backend, start, decoding), listen, log)
+        return run_in_worker(partial(calls.chat, bundle, backend, start, decoding, self._pictures(image)), listen, log)
 
     def evaluate(
         self,
         *,
         eval_text: Name | None = None,
         eval_tokens: int = 4096,
+        images: Name | None = None,
         tasks: Name | Sequence[Name] = (),
         limit: int | None = None,
         answers: bool = False,
@@ -122,15 +130,17 @@ class Quantized(StoredModel):
         adapter: Name | None = None,
         listener: Listener = ignore,
     ) -> Evaluation:
-        """Compare with the float model on the first `eval_tokens` of some data, on lm-eval tasks, or on both.
+        """Compare with the float model on the first `eval_tokens` of some data, on lm-eval tasks, or on pictures.
 
         With `answers`, also answer the data's conversations. Raises GateError for a figure past its limit.
         """
         gates = Gates.checked(max_perplexity=max_perplexity, min_exact=min_exact)
         if eval_text is None and (answers or baseline or gates != Gates()):
             raise InputError("--answers, --baseline and the gates need data. Give it with --eval-text.")
-        if eval_text is None and not tasks:
-            raise InputError("There is nothing to evaluate on. Give --eval-text FILE or --tasks NAME.")
+        if eval_text is None and not tasks and images is None:
+            raise InputError("There is nothing to evaluate on. Give --eval-text FILE, --tasks NAME or --images FOLDER.")
+        if images is not None and backend != "sim":
+            raise InputError("Quality on --images is measured on the simulation. Drop --backend.")
         if not 2 <= eval_tokens <= MAX_TEXT_TOKENS:
             raise InputError(f"{eval_tokens} tokens cannot be evaluated on. Ask for 2 to {MAX_TEXT_TOKENS:,}.")
         source = None if eval_text is None else checked_data(os.fspath(eval_text), "evaluation text")
@@ -143,12 +153,18 @@ class Quantized(StoredModel):
             answers=answers or min_exact is not None,
             baseline=None if baseline is None else StoredModel.open(baseline),
             preamble=Preamble.given(system, tools, template_option),
+            pictures=[] if images is None else self._pictures(pictures_in(user_path(images))[:limit]),
         )
         bundle = self._prepared(backend, model, adapter, needs_float=True)
         result = run_in_worker(partial(calls.evaluate, bundle, backend, request), listener, new_log("evaluate"))
         if quality := result.quality:
             gates.check(quality.text, quality.perplexity, quality.float_perplexity, result.answers)
         return result
+
+    def _pictures(self, names: Name | Sequence[Name]) -> list[Path]:
+        if names:
+            self.require_encoder()
+        return checked_pictures(names)
 
     def _prepared(self, backend: Backend, model: Name | None, adapter: Name | None, needs_float: bool) -> Self:
         """This folder with its float model found and checked, if that is needed or named."""

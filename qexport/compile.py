@@ -7,7 +7,15 @@ from typing import cast
 
 from qexport import upgrade
 from qexport.bundle.local_paths import clean_tokenizer_configs
-from qexport.bundle.manifest import QUANTIZED, RECIPE, TEMPLATES, ExportSettings, Manifest, QuantizedManifest
+from qexport.bundle.manifest import (
+    QUANTIZED,
+    QUANTIZED_ENCODER,
+    RECIPE,
+    TEMPLATES,
+    ExportSettings,
+    Manifest,
+    QuantizedManifest,
+)
 from qexport.bundle.publishing import seal
 from qexport.bundle.size_check import check_size, tokenizer_bytes
 from qexport.bundle.stored import StoredModel
@@ -30,12 +38,16 @@ from qexport.runners.records import RunnerSetup
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.verify.compilation import Compiler, Program
 from qexport.verify.emulator_check import probe_tokens
+from qexport.verify.picture_files import Eyes
 
 
 def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:
     """Write a plan's bundle into `folder`."""
     first = FirstHalf(plan, folder, listener)
     second = SecondHalf(first.stages, plan, first.tokenizer, first.stop_tokens, first.preamble, first.scratch)
+    if plan.images:
+        encoder = first.quantize_encoder()
+        second.eyes = Eyes.of(encoder.file, encoder.conversations.format)
     first.quantize(second.tokenizer_bytes, second.file_bytes)
     return second.bundle(first.plan, first.weights, first.manifest, folder, beside=first.reports)
 
@@ -47,6 +59,8 @@ def compile_model(plan: CompilePlan, folder: Path, listener: Listener) -> Manife
         raise InputError(f"{plan.model} was replaced after the plan was made. Run the command again.")
     scratch, source = Entry("tokenizer", digest(str(folder))), stored.manifest.quantized()
     second = SecondHalf(stages, plan, stored.path, source.stop_tokens, stored.preamble, scratch)
+    if source.pictures:
+        second.eyes = Eyes.of(stored.path / QUANTIZED_ENCODER, source.pictures.format)
     weights = stored.path / QUANTIZED
     if not upgrade.is_newest(weights):
         older, weights = weights, scratch.folder / QUANTIZED
@@ -56,6 +70,8 @@ def compile_model(plan: CompilePlan, folder: Path, listener: Listener) -> Manife
 
 
 class SecondHalf:
+    eyes: Eyes | None = None
+
     def __init__(
         self, stages: Stages, plan: BundlePlan, tokenizer: Path, stops: list[int], preamble: Preamble, scratch: Entry
     ) -> None:
@@ -95,6 +111,9 @@ class SecondHalf:
         for name, file in compiler.files(program).items():
             shutil.copyfile(file, folder / name)
         shutil.copyfile(weights, folder / QUANTIZED)
+        encoder = program.seeing[0].result() if program.seeing else None
+        if self.eyes:
+            shutil.copyfile(self.eyes.encoder.path, folder / QUANTIZED_ENCODER)
         templates = program.templates(plan.file_methods)
         (folder / TEMPLATES).write_text(templates.model_dump_json(exclude_defaults=True), encoding="utf-8")
         if source.mix:
@@ -108,7 +127,8 @@ class SecondHalf:
             "runner": self._setup.model_copy(update={"logits_scale": compiler.model.logits.scale}),
             "compilation": compilation,
             "verification": verification,
-            "speed": simulated_speed(plan, compilation.simulated) or plan.speed,
+            "pictures": source.pictures and source.pictures.model_copy(update={"compilation": encoder}),
+            "speed": simulated_speed(plan, compilation.simulated, encoder) or plan.speed,
             "notes": [*dict.fromkeys(map(without_folders, source.notes + plan.notes))],
             "warnings": [*map(without_folders, plan.warnings + self._warnings + source.warnings)],
             "about_the_model": source.notes + source.warnings,
@@ -120,5 +140,7 @@ class SecondHalf:
 
     def _program(self, plan: BundlePlan, weights: Path) -> tuple[Compiler, Program]:
         model, stops = QuantizedModel(weights), self._setup.stop_tokens
-        compiler = Compiler(self.stages, model, plan.only_target(), stops, plan.architecture, plan.recipe_details)
+        compiler = Compiler(
+            self.stages, model, plan.only_target(), stops, plan.architecture, plan.recipe_details, self.eyes
+        )
         return compiler, compiler.program(file_sha256(weights))

@@ -128,7 +128,7 @@ class BatchFile:
     def _located(self, key: str, value: Any, command: str) -> Any:
         """A path made absolute, so that the current folder plays no part. Names stay names."""
         if (
-            key not in ("model", "adapter", "recipe", "calib", "eval_text", "tools")
+            key not in ("model", "adapter", "recipe", "calib", "eval_text", "tools", "images")
             or not isinstance(value, str)
             or not value
         ):
@@ -141,7 +141,7 @@ class BatchFile:
             return _known(value, [*built_in_recipes(), AUTO]) or path
         # WikiText is the task even beside a folder of its name.
         is_there = os.path.isfile if key == "calib" and value.lower() == "wikitext" else os.path.exists
-        if key in ("eval_text", "tools") or command == "compile" or is_there(path):
+        if key in ("eval_text", "tools", "images") or command == "compile" or is_there(path):
             return path
         if key == "model" and (name := _known(value, short_names())):
             return short_names()[name]

@@ -4,18 +4,26 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
 
 from qexport.bundle.manifest import MANIFEST
 from qexport.bundle.stored import StoredModel
 from qexport.checkpoints.source import Adapter, Source
+from qexport.data.pictures import choose_pictures
 from qexport.data.reading import data_files
 from qexport.host.cache import Entry, digest, file_sha256
 from qexport.plan.plan import Plan
 
 # Ray moves arrays through its object store without a copy on the heap.
 Files = dict[str, numpy.ndarray]
+
+
+class PictureFolder(NamedTuple):
+    """Of which only the chosen pictures travel. They are chosen again from themselves."""
+
+    path: Path
 
 
 def pack(folder: Path, paths: Iterable[Path]) -> Files:
@@ -51,11 +59,13 @@ class Parcel:
             return cls(entry, pack(entry.folder, [path for path in entry.folder.glob("*") if entry.has(path.name)]))
 
     @classmethod
-    def of_input(cls, local: Source | Path) -> "Parcel":
+    def of_input(cls, local: Source | Path | PictureFolder) -> "Parcel":
         """A file or a folder of data, or those files of a checkpoint that an export reads."""
         if isinstance(local, Source):
             return cls(Entry("input", local.identity()), pack(local.folder(), local.files()))
-        files = data_files(local)
+        local, files = (
+            (local, data_files(local)) if isinstance(local, Path) else (local.path, choose_pictures(local.path).files)
+        )
         key = digest({file.relative_to(local.parent).as_posix(): file_sha256(file) for file in files})
         return cls(Entry("input", key), pack(local.parent, files))
 
@@ -70,13 +80,14 @@ class Parcel:
         return self.entry.folder
 
 
-def local_inputs(plan: Plan) -> dict[str, Source | Path]:
+def local_inputs(plan: Plan) -> dict[str, Source | Path | PictureFolder]:
     """By the plan's field. What is on the Hub, each node downloads itself."""
     sources = {"model": plan.source, "adapter": plan.adapter}
     texts = {"calib_file": plan.calib_file, "eval_text": plan.eval_text}
     return {
         **{field: source for field, source in sources.items() if source and source.revision is None},
         **{field: Path(name) for field, name in texts.items() if name and not name.startswith("hf:")},
+        **({"images": PictureFolder(Path(plan.images))} if plan.images else {}),
     }
 
 
@@ -85,6 +96,7 @@ def with_inputs(plan: Plan, parcels: Iterable[Parcel]) -> Plan:
     moved: dict[str, str | Adapter] = {}
     for (field, local), parcel in zip(local_inputs(plan).items(), parcels, strict=True):
         folder = parcel.store()
+        local = local.path if isinstance(local, PictureFolder) else local
         if isinstance(local, Path):
             moved[field] = str(_linked(folder, parcel.files, "data") / local.name)
             continue

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from qexport.batch.jobs import Job, JobSettings
-from qexport.bundle.manifest import PROGRAM, QUANTIZED, AnyManifest, Manifest, Quality
+from qexport.bundle.manifest import AnyManifest, Quality
 from qexport.errors import GateError, InputError, QexportError
 from qexport.events import Event
 from qexport.files.schema import Record
@@ -31,7 +31,7 @@ class JobResult(Record):
     error_kind: str | None = None
     figures: dict[str, Any] | None = None  # of a failed gate
     log: str | None = None
-    size_bytes: int | None = None  # of model.pte, or of a quantized model's quantized.safetensors
+    size_bytes: int | None = None  # the manifest's `model_bytes`
     seconds: float = 0  # in this run
     quality: Quality | None = None
     notes: tuple[str, ...] = ()
@@ -45,8 +45,7 @@ class JobResult(Record):
             figures = outcome.figures if isinstance(outcome, GateError) else None
             failure = {"error": str(outcome), "error_kind": outcome.kind, "figures": figures, "log": log}
             return cls.model_validate(common | failure | {"status": "failed"})
-        file = outcome.files[PROGRAM if isinstance(outcome, Manifest) else QUANTIZED]
-        bundle = {"status": status, "bundle": job.settings.out, "size_bytes": file.bytes}
+        bundle = {"status": status, "bundle": job.settings.out, "size_bytes": outcome.model_bytes}
         report = {"quality": outcome.quality, "notes": outcome.notes, "warnings": outcome.warnings}
         return cls.model_validate(common | bundle | report)
 

@@ -8,6 +8,7 @@ from qexport.plan.budget import budget_warnings, download_bytes, is_over_budget
 from qexport.plan.chip_limits import device_warnings
 from qexport.plan.host_needs import estimate
 from qexport.plan.memory_needs import Workload
+from qexport.plan.methods import with_layout_for_pictures
 from qexport.plan.option_errors import Checks
 from qexport.plan.options import ExportOptions
 from qexport.plan.plan import CompilePlan
@@ -26,6 +27,7 @@ def try_compile_plan(options: ExportOptions, stored: StoredModel, checks: Checks
     check_command(options, checks)
     manifest = stored.manifest
     options = options.model_copy(update={"context": manifest.settings.context})
+    options = checks.run("layout", with_layout_for_pictures, options, manifest.pictures is not None) or options
     soc = checks.run("soc", find_soc, options.soc)
     recipe = checks.run("soc", _recipe_on, soc, manifest) if soc else None
     knows_runtime = checks.run("runtime", mask_rank_of, options.runtime) is not None

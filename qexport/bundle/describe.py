@@ -8,7 +8,16 @@ import jinja2
 
 from qexport import runners
 from qexport.bundle.answer_report import AnswerShares
-from qexport.bundle.manifest import PROGRAM, QUANTIZED, RECIPE, AnyManifest, Manifest, Quality, Tuning
+from qexport.bundle.manifest import (
+    PROGRAM,
+    RECIPE,
+    AnyManifest,
+    Manifest,
+    PictureQuality,
+    Pictures,
+    Quality,
+    Tuning,
+)
 from qexport.files.printable import printable
 from qexport.host.redaction import last_name
 from qexport.plan.speed import PROMPT_TOKENS, Speed
@@ -42,6 +51,18 @@ def quality_line(quality: Quality) -> str:
         f"perplexity {quality.perplexity_change:+.1%} ± {quality.perplexity_change_error:.1%}, KL {quality.kl:.4f}, "
         f"top-1 agreement {quality.top1_agreement:.1%}, on {quality.tokens:,} tokens of {quality.text}"
     )
+
+
+def picture_quality_line(quality: PictureQuality) -> str:
+    return (
+        f"KL {quality.kl:.4f}, top-1 agreement {quality.top1_agreement:.1%}, "
+        f"on {quality.tokens:,} tokens of answers about {quality.pictures} pictures"
+    )
+
+
+def pictures_line(pictures: Pictures) -> str:
+    unseen = f"; {picture_quality_line(pictures.quality)} that were held out" if pictures.quality else ""
+    return f"{pictures.format.side} x {pictures.format.side} pixels, calibrated on {pictures.calibration}{unseen}"
 
 
 def answers_line(answers: AnswerShares) -> str:
@@ -84,7 +105,8 @@ def predicted_rates(speed: Speed) -> dict[str, str]:
 def speed_line(speed: Speed) -> str:
     rates = ", ".join(f"{kind} {rate}" for kind, rate in predicted_rates(speed).items())
     first = f"first token {1000 * speed.first_token_seconds:,.0f} ms after a prompt of {PROMPT_TOKENS}"
-    return f"{rates}, {first}. From {speed.basis}"
+    picture = f", {1000 * speed.encoder_seconds:,.0f} ms to encode a picture" if speed.encoder_seconds else ""
+    return f"{rates}, {first}{picture}. From {speed.basis}"
 
 
 def target_line(target: Target, htp: int) -> str:
@@ -102,11 +124,12 @@ def summary_rows(manifest: AnyManifest) -> dict[str, str]:
         "Target": target_line(bundle.settings, bundle.settings.htp) if bundle else f"context {settings.context}",
         "Recipe": f"{manifest.recipe.name}, {settings.kv_bits}-bit cache"
         + (f"; {manifest.mix.aim}, as in {RECIPE}" if manifest.mix else ""),
-        "Size": size(manifest.files[PROGRAM if bundle else QUANTIZED].bytes),
+        "Size": size(manifest.model_bytes),
         "Calibration": f"{calibration.tokens:,} tokens of {calibration.name}",
         "Tuning": manifest.tuning and tuning_line(manifest.tuning),
         "Verified": bundle and (bundle.verification.summary if bundle.verification else CONTRACT_ONLY),
         "Quality": quality_line(manifest.quality) if manifest.quality else "not measured (--no-verify)",
+        "Pictures": manifest.pictures and pictures_line(manifest.pictures),
         "Answers": manifest.answers and answers_line(manifest.answers),
         "Predicted speed": bundle and bundle.speed and speed_line(bundle.speed),
     }

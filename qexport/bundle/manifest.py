@@ -5,27 +5,28 @@ import os
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 
 from qexport.bundle.answer_report import AnswerShares
 from qexport.bundle.verification import Verification
 from qexport.checkpoints.architecture import Architecture
 from qexport.checkpoints.source import Adapter, Source
+from qexport.checkpoints.vision import PictureFormat
 from qexport.data.records import Calibration
 from qexport.errors import InputError
-from qexport.files.schema import Record, problems
+from qexport.files.schema import Record, is_none, problems
 from qexport.files.textfile import read_text
 from qexport.host.redaction import last_name
 from qexport.htp.records import Compilation
 from qexport.plan.speed import Speed
 from qexport.quant_recipes.recipe import Recipe
-from qexport.runners.records import EVICTOR, PROGRAM, RunnerSetup
+from qexport.runners.records import ENCODER, EVICTOR, PROGRAM, TOKEN_TABLE, RunnerSetup
 from qexport.runners.target import Target
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_CHARACTERS = 1024 * 1024
 MANIFEST, QUANTIZED, README = "manifest.json", "quantized.safetensors", "README.md"
-TEMPLATES = "templates.json"
+QUANTIZED_ENCODER, TEMPLATES = "encoder.safetensors", "templates.json"
 RECIPE = "recipe.yaml"  # only where the export chose it
 
 
@@ -84,6 +85,22 @@ class Quality(Record):
     loops: bool = False  # a quantized answer repeats itself, and the float one does not
 
 
+class PictureQuality(Record):
+    """On the float model's answers about pictures."""
+
+    pictures: int
+    tokens: int
+    kl: float
+    top1_agreement: float
+
+
+class Pictures(Record):
+    format: PictureFormat
+    calibration: int  # how many
+    quality: PictureQuality | None
+    compilation: Compilation | None = None  # of a bundle's encoder
+
+
 class ChosenMix(Record):
     aim: str
     predicted_kl: float
@@ -119,6 +136,7 @@ class _Described(Record):
     device: str = "cpu"  # that quantized the model
     quality: Quality | None
     answers: AnswerShares | None = None  # with `--min-exact`
+    pictures: Pictures | None = Field(None, exclude_if=is_none)  # with `--images`
     notes: list[str] = []  # the plan's
     warnings: list[str]
     seconds: dict[str, float]  # of each stage that was not cached
@@ -128,8 +146,14 @@ class _Described(Record):
     files: dict[Annotated[str, AfterValidator(_inside_bundle)], FileRecord] = {}
 
     @property
+    def model_bytes(self) -> int:
+        """Of the compiled model, or else of the quantized one; with its encoder and its token table."""
+        names = (PROGRAM, ENCODER, TOKEN_TABLE) if self.kind == "bundle" else (QUANTIZED, QUANTIZED_ENCODER)
+        return sum(self.files[name].bytes for name in names if name in self.files)
+
+    @property
     def tokenizer_files(self) -> list[str]:
-        others = PROGRAM, EVICTOR, QUANTIZED, TEMPLATES, README, RECIPE
+        others = PROGRAM, EVICTOR, ENCODER, TOKEN_TABLE, QUANTIZED, QUANTIZED_ENCODER, TEMPLATES, README, RECIPE
         return [name for name in self.files if name not in others and not name.startswith("app/")]
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from qexport.bundle.manifest import PROGRAM, Manifest
 from qexport.errors import GateError
-from qexport.runners.records import EVICTOR, RunnerSetup
+from qexport.runners.records import RunnerSetup
 
 
 def tokenizer_bytes(setup: RunnerSetup, folder: Path) -> int:
@@ -17,7 +17,7 @@ def check_size(manifest: Manifest, max_size: int) -> None:
     files = {name: manifest.files[name].bytes for name in (PROGRAM, *manifest.runner.device_files(manifest.files))}
     total = sum(files.values())
     if total > max_size:
-        rest = f"the tokenizer and {EVICTOR}" if EVICTOR in files else "the tokenizer"
+        rest = " and ".join(["the tokenizer", *(name for name in files if name != PROGRAM and name.endswith(".pte"))])
         raise GateError(
             f"The device's files take {total:,} bytes ({files[PROGRAM]:,} of them {PROGRAM}, the rest {rest}), "
             f"and --max-size is {max_size:,}. Raise it, or use --recipe auto, which chooses a mix that fits.",

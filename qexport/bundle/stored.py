@@ -1,6 +1,7 @@
 """A quantized model's folder or a bundle, opened with its checksums checked."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -10,8 +11,10 @@ from qexport.bundle.manifest import (
     MANIFEST,
     PROGRAM,
     QUANTIZED,
+    QUANTIZED_ENCODER,
     AnyManifest,
     Manifest,
+    PictureQuality,
     Quality,
     read_any_manifest,
     read_manifest,
@@ -21,13 +24,14 @@ from qexport.errors import InputError
 from qexport.files.paths import user_path
 from qexport.files.schema import Record
 from qexport.host.cache import digest, file_sha256
-from qexport.runners.records import EVICTOR
+from qexport.runners.records import ENCODER, EVICTOR, TOKEN_TABLE
 
 Backend = Literal["sim", "emulator", "float"]
 
 
 class Evaluation(Record):
     quality: Quality | None = None
+    pictures: PictureQuality | None = None
     answers: Answers | None = None
     baseline: Baseline | None = None
     tasks: dict[str, dict[str, dict[str, float]]] = {}  # task -> "float" or the backend -> metric -> value
@@ -48,6 +52,8 @@ class StoredModel:
         needed = {PROGRAM, QUANTIZED} if isinstance(manifest, Manifest) else {QUANTIZED}
         if isinstance(manifest, Manifest) and manifest.settings.sinks:
             needed.add(EVICTOR)
+        if manifest.pictures:
+            needed |= {QUANTIZED_ENCODER, *((ENCODER, TOKEN_TABLE) if isinstance(manifest, Manifest) else ())}
         if unlisted := needed - set(manifest.files):
             raise InputError(f"{folder / MANIFEST} has no checksum for {min(unlisted)}. Export the bundle again.")
         for name, record in manifest.files.items():
@@ -61,6 +67,10 @@ class StoredModel:
     @property
     def preamble(self) -> Preamble:
         return Preamble.stored_in(self.path, self.manifest.files)
+
+    def require_encoder(self) -> None:
+        if self.manifest.pictures is None:
+            raise InputError(f"{self.path.name} has no image encoder. Export a vision model with --images FOLDER.")
 
     @property
     def identity(self) -> str:
@@ -89,3 +99,4 @@ class EvalRequest(NamedTuple):
     answers: bool = False
     baseline: StoredModel | None = None
     preamble: Preamble = Preamble()  # as the flags give it
+    pictures: Sequence[Path] = ()

@@ -42,8 +42,14 @@ class StateRun(Record):
     allowance: float
 
 
+class EncoderRun(Record):
+    error: float  # of the worst row
+    allowance: float
+
+
 class Verification(Record):
     summary: str
     runs: list[EmulatorRun]
     evictor: EvictorRun | None = Field(None, exclude_if=is_none)
     state: StateRun | None = Field(None, exclude_if=is_none)
+    encoder: EncoderRun | None = Field(None, exclude_if=is_none)

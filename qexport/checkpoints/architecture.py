@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import AliasChoices, Field, PositiveInt, ValidationError
 
 from qexport.checkpoints.layer_shapes import READERS, LayerShape
+from qexport.checkpoints.vision import Vision
 from qexport.errors import InputError
-from qexport.files.schema import Record, Settings, problems
+from qexport.files.schema import Record, Settings, is_none, problems
 from qexport.files.yamlfile import read_table
 
 ADVICE = "qexport exports dense decoder-only language models; `qexport models` lists the families."
@@ -95,6 +96,7 @@ class Architecture(Record):
     window: int | None
     rope_switch: int | None  # the length past which LongRoPE changes its frequencies
     layer_shapes: list[LayerShape] = []  # empty where all layers are alike
+    vision: Vision | None = Field(None, exclude_if=is_none)  # if its image encoder is exported
 
     @property
     def family(self) -> Family:

@@ -18,6 +18,7 @@ TOKENIZER_FILES = (
     *("added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # either says how pictures are prepared
 # A folder may hold its weights in several forms. These are in the order in which transformers and PEFT look for them.
 MODEL_WEIGHTS = (
     "model.safetensors",

@@ -49,18 +49,28 @@ def empty_model(source: Source) -> Any:
 
 def load_model(source: Source, adapter: Source | None = None) -> Any:
     """The float language model, with the adapter merged. It computes in float32."""
-    model = load_base(source.downloaded())
+    model = _with_adapter(load_base(source.downloaded()), adapter)
+    return _ready(_text_model(model) if model.config.model_type in model_types().multimodal else model)
+
+
+def load_whole(source: Source, adapter: Source | None = None) -> tuple[Any, Any]:
+    """A vision model likewise, and the language model inside it."""
+    whole = _ready(_with_adapter(load_base(source.downloaded(), sees=True), adapter))
+    return whole, _text_model(whole).eval()
+
+
+def _with_adapter(model: Any, adapter: Source | None) -> Any:
     compute_in_float32(model)
-    if adapter:
-        model = _merged(model, Adapter(**dict(adapter)).downloaded())
-    if model.config.model_type in model_types().multimodal:
-        model = _text_model(model)
+    return _merged(model, Adapter(**dict(adapter)).downloaded()) if adapter else model
+
+
+def _ready(model: Any) -> Any:
     mark_mapped(model)
     _refuse_non_finite(model)
     return model.eval().requires_grad_(False)
 
 
-def load_base(source: Source) -> Any:
+def load_base(source: Source, sees: bool = False) -> Any:
     """Given the tensors and not the folder, transformers reads no other file: above all, no adapter that lies there."""
     empty, tensors = empty_model(source), read_weights(source)
     check_merged(source.location, tensors)
@@ -74,10 +84,10 @@ def load_base(source: Source) -> Any:
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # reported below, by name
     )
-    text_parts = (f"{text_model}.", "lm_head.")
+    needed = "" if sees or text_model == "model" else (f"{text_model}.", "lm_head.")
     faults = {
         # A text-only fine-tune may be saved without the parts for images and audio, which no text passes through.
-        "lacks": [name for name in report["missing_keys"] if text_model == "model" or name.startswith(text_parts)],
+        "lacks": [name for name in report["missing_keys"] if name.startswith(needed)],
         "has the unexpected": report["unexpected_keys"],
         "has another shape than its config gives for": [name for name, *_ in report["mismatched_keys"]],
     }

@@ -3,7 +3,7 @@
 
 # The text model inside is exported. With each is the type that a `text_config` has unless it names one.
 multimodal: {gemma3: gemma3_text, gemma4: gemma4_text, mistral3: mistral, idefics3: llama, smolvlm: llama, llava: llama,
-  qwen3_5: qwen3_5_text}
+  qwen3_5: qwen3_5_text, internvl: qwen2}
 
 # A tiny one passes the float check.
 untested:

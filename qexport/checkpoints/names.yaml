@@ -15,3 +15,6 @@ gemma3-1b: google/gemma-3-1b-it
 phi_4_mini: microsoft/Phi-4-mini-instruct
 granite_3_3-2b_instruct: ibm-granite/granite-3.3-2b-instruct
 glm-1_5b: THUDM/glm-edge-1.5b-chat
+smolvlm_256m: HuggingFaceTB/SmolVLM-256M-Instruct
+smolvlm_500m_instruct: HuggingFaceTB/SmolVLM-500M-Instruct
+internvl3_1b: OpenGVLab/InternVL3-1B-hf

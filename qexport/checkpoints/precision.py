@@ -58,6 +58,9 @@ def compute_in_float32(model: Any) -> None:
             module.forward = partial(look_up, module)  # type: ignore[method-assign]
         elif not any(module.children()):
             module.float()
+        else:  # a vision model casts its pixels to the type of its first weight, which may be a class token
+            for weight in module.parameters(recurse=False):
+                weight.data = weight.data.float()
 
 
 def mark_mapped(model: nn.Module) -> None:

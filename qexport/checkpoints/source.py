@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from qexport.checkpoints import contents, formats, hub, meta
-from qexport.checkpoints.contents import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PARAMS, TOKENIZER_FILES
+from qexport.checkpoints.contents import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    PARAMS,
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+)
 from qexport.errors import InputError
 from qexport.files.paths import user_path
 from qexport.files.schema import Record
@@ -101,11 +108,16 @@ class Source(Record):
         """Changes whenever the content does."""
         if self.revision is not None:
             return digest(self.location, self.revision)
-        folder = self.folder()
-        return digest({file.relative_to(folder).as_posix(): file_sha256(file) for file in self.files()})
+        folder, files = self.folder(), (file for file in self.files() if file.name not in PROCESSOR_FILES)
+        return digest({file.relative_to(folder).as_posix(): file_sha256(file) for file in files})
+
+    def processor_identity(self) -> str:
+        """Apart from `identity`, by which bundles without pictures find their float model."""
+        files = (self.folder() / name for name in PROCESSOR_FILES if self.revision is None)
+        return digest([file_sha256(file) for file in files if file.is_file()])
 
     def _small_files(self) -> list[str]:
-        return [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *([PARAMS] if self.meta_file() else [])]
+        return [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES, *([PARAMS] if self.meta_file() else [])]
 
     def _weight_names(self, folder: Path) -> tuple[str, ...]:
         return contents.model_weight_names(folder)

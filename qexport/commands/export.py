@@ -38,6 +38,9 @@ Calib = Annotated[str | None, Option(help="An lm-eval task, a file, a folder or 
 CalibTokens = Annotated[int | None, Option(help="Default: 4096, and up to 16384 for 4-bit weights.")]
 EvalText = Annotated[str | None, Option(help="Data to measure quality on, as for --calib. Default: held-out text.")]
 EvalTokens = Annotated[int, Option(help="Tokens to measure quality on.")]
+Images = Annotated[
+    str | None, Option(metavar="FOLDER", help="Export the image encoder too, calibrated on these pictures.")
+]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the Hub repository.")]
 Adapter = Annotated[str | None, Option(help="A PEFT LoRA adapter to merge: a folder, a Hub id, or none.")]
 Shards = Annotated[int | None, Option(help="QNN contexts to split into. Default: as few as fit.")]
@@ -68,6 +71,7 @@ def export(
     calib_tokens: CalibTokens = None,
     eval_text: EvalText = None,
     eval_tokens: EvalTokens = 4096,
+    images: Images = None,
     revision: Revision = None,
     adapter: Adapter = None,
     shards: Shards = None,
@@ -103,6 +107,7 @@ def quantize(
     calib_tokens: CalibTokens = None,
     eval_text: EvalText = None,
     eval_tokens: EvalTokens = 4096,
+    images: Images = None,
     revision: Revision = None,
     adapter: Adapter = None,
     verify: Annotated[bool, Option(help="Measure quality.")] = True,
@@ -249,6 +254,8 @@ def _print_plan(plan: BundlePlan) -> None:
     if isinstance(plan, Plan):
         text = plan.calib_file or plan.calib_task or "wikitext"
         calibration = {"Calibration": f"{plan.calib_tokens:,} tokens of {text}"}
+        if vision := model.vision:
+            calibration["Pictures"] = f"{len(plan.picture_identity)} are used; each takes {vision.rows} tokens"
     output.print_fields(
         {
             "Model": f"{plan.model} ({model.model_type}, {model.layers} layers)",

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 from qexport import device
 from qexport.bundle.describe import predicted_rates, size
 from qexport.commands import output
-from qexport.commands.prompt_flags import System, TemplateOption, Tools
+from qexport.commands.prompt_flags import Image, System, TemplateOption, Tools
 from qexport.commands.use import BundleArgument
 from qexport.device.logs import printable, read_log
 from qexport.errors import GateError, InputError, QexportError
@@ -79,10 +79,11 @@ def _print_checks(checks: Iterable[device.Check]) -> None:
 
 def deploy(
     bundle: BundleArgument,
-    runner: Annotated[Path | None, Option(help="qnn_llama_runner, or llama_main, built for Android.")] = None,
+    runner: Annotated[Path | None, Option(help="The bundle's runner, built for Android.")] = None,
     qnn_libs: Annotated[Path | None, Option(help="A QNN SDK, or a folder of its device libraries.")] = None,
     serial: Annotated[str | None, Option(help="The device, if there are several.")] = None,
     prompt: Annotated[str, Option(help="The user's turn.")] = EXAMPLE_PROMPT,
+    image: Image = None,
     system: System = None,
     tools: Tools = None,
     template_option: TemplateOption = None,
@@ -98,6 +99,7 @@ def deploy(
         "qnn_libs": qnn_libs,
         "serial": serial,
         "prompt": prompt,
+        "image": image or (),
         "system": system,
         "tools": tools,
         "template_option": template_option or (),

@@ -1,6 +1,5 @@
 """How far a stage has come, and how long the rest will take."""
 
-import math
 from collections import deque
 from time import monotonic
 
@@ -16,11 +15,13 @@ class Pace:
     """Follows the events of one stage."""
 
     def __init__(self, first: Progress) -> None:
-        self.latest = first
+        self.latest, self.share_done_before = first, 0.0
         self._began = self._logged = monotonic()
         self._steps: deque[tuple[float, int]] = deque(maxlen=STEPS_TIMED + 1)  # when, and how many were done
 
     def follow(self, event: Progress) -> None:
+        if event.total and not self.latest.total:
+            self.share_done_before = event.done / event.total
         if event.total != self.latest.total or event.done < self.latest.done:
             self._steps.clear()
         self._steps.append((monotonic(), event.done))
@@ -56,20 +57,17 @@ class Countdown:
     """The time left for a whole export: the plan's prediction, corrected by how fast the host quantizes."""
 
     def __init__(self, estimates: Estimates) -> None:
-        self._predicted, self._began = estimates, monotonic()
-        self._end = self._began + estimates.seconds
-        self._quantized = False
+        self._predicted, self._end, self._quantized = estimates, monotonic() + estimates.seconds, False
 
     def follow(self, pace: Pace, event: Progress) -> None:
         left = 0 if event.finished else pace.left
         if event.stage != QUANTIZE or self._quantized or left is None:
             return
-        self._quantized = event.finished
-        earlier = monotonic() - pace.seconds - self._began
-        later = max(self._predicted.seconds - self._predicted.quantizing_seconds - earlier, 0)
-        # That tells only part of how slow the compiler will be. A quick stage may have been resumed.
-        slower = math.sqrt(max((pace.seconds + left) / max(self._predicted.quantizing_seconds, 1), 1))
-        self._end = monotonic() + left + slower * later
+        self._quantized, slower = event.finished, 1.0
+        if pace.share_done_before < 1 / 2 and not event.cached:  # of a stage that was resumed late, little is known
+            whole = (pace.seconds + left) / (1 - pace.share_done_before)
+            slower = whole / max(self._predicted.quantizing_seconds, 1)
+        self._end = monotonic() + left + slower * self._predicted.finishing_seconds
 
     def __str__(self) -> str:
         left = self._end - monotonic()
@@ -79,6 +77,8 @@ class Countdown:
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
+    if seconds < 5 * 60:  # whole minutes would be off by up to a third
+        return f"{round(seconds / 30) / 2:g} min"
     if seconds < 90 * 60:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.1f} h"

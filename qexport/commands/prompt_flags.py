@@ -1,5 +1,6 @@
 """The flags that several commands share, for what every prompt has and for the gates on the user's data."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -11,3 +12,6 @@ TemplateOption = Annotated[
 ]
 MaxPerplexity = Annotated[float | None, Option(help="Exit 3 above this perplexity on the data.")]
 MinExact = Annotated[str | None, Option(metavar="SHARE", help="Exit 3 if fewer answers equal the data's: 0.9.")]
+
+
+Image = Annotated[list[Path] | None, Option(metavar="FILE", help="A picture to go with the prompt. Repeat for more.")]

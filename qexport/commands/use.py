@@ -10,10 +10,10 @@ from typer import Argument, Option
 
 from qexport.api import Bundle, Quantized
 from qexport.bundle.answer_report import AnswerExample, Changed
-from qexport.bundle.describe import answers_line, quality_line
+from qexport.bundle.describe import answers_line, picture_quality_line, quality_line
 from qexport.bundle.stored import Backend
 from qexport.commands import output
-from qexport.commands.prompt_flags import MaxPerplexity, MinExact, System, TemplateOption, Tools
+from qexport.commands.prompt_flags import Image, MaxPerplexity, MinExact, System, TemplateOption, Tools
 from qexport.events import Event, Generated, Notice
 from qexport.inference.requests import RUNNER_TOP_P
 from qexport.plan.options import MAX_TEXT_TOKENS
@@ -39,6 +39,7 @@ def generate(
     tools: Tools = None,
     template_option: TemplateOption = None,
     messages: MessagesOption = None,
+    image: Image = None,
     backend: BackendOption = "sim",
     max_tokens: MaxTokensOption = 128,
     temperature: TemperatureOption = 0.0,
@@ -57,6 +58,7 @@ def generate(
         tools=tools,
         template_option=template_option or (),
         messages=messages,
+        image=image or (),
         backend=backend,
         max_tokens=max_tokens,
         temperature=temperature,
@@ -78,6 +80,7 @@ def chat(
     tools: Tools = None,
     template_option: TemplateOption = None,
     messages: MessagesOption = None,
+    image: Image = None,
     backend: BackendOption = "sim",
     max_tokens: MaxTokensOption = 256,
     temperature: TemperatureOption = 0.0,
@@ -106,6 +109,7 @@ def chat(
         tools=tools,
         template_option=template_option or (),
         messages=messages,
+        image=image or (),
         backend=backend,
         max_tokens=max_tokens,
         temperature=temperature,
@@ -144,9 +148,10 @@ def evaluate(
     bundle: BundleArgument,
     eval_text: Annotated[str | None, Option(help="A file of text or conversations, or hf:OWNER/NAME.")] = None,
     eval_tokens: Annotated[int, Option(min=2, max=MAX_TEXT_TOKENS, help="Tokens to take from it.")] = 4096,
+    images: Annotated[Path | None, Option(metavar="FOLDER", help="Pictures to compare the answers about.")] = None,
     tasks: Annotated[str, Option(help="lm-eval tasks or task files, separated by commas.")] = "",
     limit: Annotated[
-        int | None, Option(min=1, help="Examples to take from each task, and conversations to answer.")
+        int | None, Option(min=1, help="Examples to take from each task, conversations to answer, and pictures.")
     ] = None,
     answers: Annotated[bool, Option("--answers", help="Answer the conversations, and compare with the data.")] = False,
     baseline: Annotated[Path | None, Option(metavar="BUNDLE", help="An earlier release to compare with.")] = None,
@@ -168,6 +173,7 @@ def evaluate(
         result = Quantized.open(bundle).evaluate(
             eval_text=eval_text,
             eval_tokens=eval_tokens,
+            images=images,
             tasks=names,
             limit=limit,
             answers=answers,
@@ -188,6 +194,8 @@ def evaluate(
     if result.quality:
         absolute = f"{result.quality.perplexity:.4g} (float: {result.quality.float_perplexity:.4g})"
         output.print_fields({backend: quality_line(result.quality), "Perplexity": absolute})
+    if result.pictures:
+        output.print_fields({"Pictures": picture_quality_line(result.pictures)})
     if found := result.answers:
         output.print_fields({"Answers": answers_line(found)})
         _print_examples("Answers that differ", "Float", [(item, item.float_answer) for item in found.examples])

@@ -5,11 +5,13 @@ import os
 import re
 import shlex
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from qexport.bundle.describe import runner_files, size
 from qexport.bundle.stored import StoredBundle
+from qexport.data.pictures import checked_pictures
 from qexport.data.preamble import Preamble, TemplateOptions, Tools
 from qexport.device import binaries, verdicts
 from qexport.device.adb import Device
@@ -83,6 +85,7 @@ def deploy(
     qnn_libs: PathLike,
     serial: str | None = None,
     prompt: str = EXAMPLE_PROMPT,
+    image: PathLike | Sequence[PathLike] = (),
     system: str | None = None,
     tools: Tools | None = None,
     template_option: TemplateOptions = (),
@@ -91,7 +94,7 @@ def deploy(
 ) -> DeviceRun:
     """Check the device against the bundle, push what it lacks, and return its answer to the prompt."""
     given = Preamble.given(system, tools, template_option)
-    payload = _prepare(bundle, runner, qnn_libs, prompt, given, temperature, listener)
+    payload = _prepare(bundle, runner, qnn_libs, prompt, checked_pictures(image), given, temperature, listener)
     device = Device.choose(serial)
     with stage(listener, "Check the device"):
         _require(_judge_chip(device, payload.bundle), listener)
@@ -103,9 +106,9 @@ def deploy(
             advance(done, len(missing))
             device.push(payload.files[name], f"{payload.folder}/{name}")
         with tempfile.TemporaryDirectory() as scratch:
-            file = Path(scratch, payload.call.prompt_file)
-            file.write_bytes(payload.call.prompt)
-            device.push(file, f"{payload.folder}/{file.name}")
+            for name, content in payload.call.prompt_files.items():
+                Path(scratch, name).write_bytes(content)
+                device.push(Path(scratch, name), f"{payload.folder}/{name}")
     with stage(listener, "Run"):
         return _run(device, payload, missing)
 
@@ -117,25 +120,23 @@ def deploy_commands(
     qnn_libs: PathLike | None = None,
     serial: str | None = None,
     prompt: str = EXAMPLE_PROMPT,
+    image: PathLike | Sequence[PathLike] = (),
     system: str | None = None,
     tools: Tools | None = None,
     template_option: TemplateOptions = (),
     temperature: float = 0.0,
     listener: Listener = ignore,
 ) -> list[str]:
-    """Shell commands that push everything and run it. No device is asked; the prompt's file stays in the cache.
+    """Shell commands that push everything and run it. No device is asked; the prompt's files stay in the cache.
 
     Without `runner` or `qnn_libs`, the commands take those files from the current folder.
     """
     given = Preamble.given(system, tools, template_option)
-    payload = _prepare(bundle, runner, qnn_libs, prompt, given, temperature, listener)
-    stored = _stored(payload.call.prompt)
+    payload = _prepare(bundle, runner, qnn_libs, prompt, checked_pictures(image), given, temperature, listener)
+    stored = {name: _stored(content) for name, content in payload.call.prompt_files.items()}
     calls = [
         ["shell", f"mkdir -p {payload.folder}"],
-        *(
-            ["push", str(file), f"{payload.folder}/{name}"]
-            for name, file in (payload.files | {payload.call.prompt_file: stored}).items()
-        ),
+        *(["push", str(file), f"{payload.folder}/{name}"] for name, file in (payload.files | stored).items()),
         ["shell", payload.run_script],
     ]
     if answer := payload.call.answer_file:
@@ -148,6 +149,7 @@ def _prepare(
     runner: PathLike | None,
     qnn_libs: PathLike | None,
     prompt: str,
+    pictures: list[Path],
     given: Preamble,
     temperature: float,
     listener: Listener,
@@ -162,7 +164,7 @@ def _prepare(
         libraries = binaries.find_libraries(folder, manifest.settings.htp)
         _require(binaries.judge_libraries(libraries, manifest.versions["qnn"]), listener)
     files = {name: bundle.path / name for name in runner_files(manifest)} | programs | libraries
-    call = invocation_for(bundle, prompt, preamble, temperature)
+    call = invocation_for(bundle, prompt, preamble, temperature, pictures)
     if call.tokenizer:
         files[ESCAPING_TOKENIZER] = _stored(call.tokenizer)
     private = prompt, preamble.system, json.dumps(preamble.tools) if preamble.tools else None

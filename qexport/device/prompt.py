@@ -2,8 +2,11 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
 
 from qexport.bundle.stored import StoredBundle
+from qexport.data.pictures import pixels_of, read_picture
 from qexport.data.preamble import Preamble
 from qexport.errors import InputError
 from qexport.runners.invocation import Invocation, Request
@@ -12,18 +15,28 @@ LEFT_OUT = "[left out]"
 TELLING_CHARACTERS = 12  # so many in a row are no coincidence
 
 
-def invocation_for(bundle: StoredBundle, prompt: str, preamble: Preamble, temperature: float) -> Invocation:
+def invocation_for(
+    bundle: StoredBundle, prompt: str, preamble: Preamble, temperature: float, pictures: Sequence[Path] = ()
+) -> Invocation:
     manifest, settings = bundle.manifest, bundle.manifest.settings
+    if pictures:
+        bundle.require_encoder()
+    settings.runner.check_preamble(preamble.parts)
     most = settings.runner.max_temperature
     if not 0 <= temperature <= most:
         raise InputError(f"The temperature {temperature} is not from 0 to {most}. Try 0.8, or 0 for greedy.")
     if not prompt.strip() or re.search("[\ud800-\udfff]", prompt):
         raise InputError(f"The prompt {prompt[:80]!r} is empty or not UTF-8. Give some text with --prompt.")
     from qexport.data.chat import render_text
+    from qexport.data.picture_prompts import asking, marked_text, prompt_ids, with_marks
     from qexport.tokenizer.tokenizer import Tokenizer  # transformers is slow to import
 
-    tokenizer = Tokenizer(bundle.path)
-    if preamble.parts:
+    tokenizer, vision, raw = Tokenizer(bundle.path), manifest.model.architecture.vision, []
+    if vision and manifest.pictures:
+        form, prompt = manifest.pictures.format, with_marks(prompt, len(pictures))
+        raw = [pixels_of(read_picture(file, form), form).tobytes() for file in pictures]
+        ids = prompt_ids(tokenizer, vision, text := marked_text(tokenizer, vision, asking(prompt, len(pictures))))
+    elif preamble.parts:
         ids = tokenizer.encode(text := render_text(tokenizer, preamble.asking(prompt), open_turn=True))
     else:
         text, ids = tokenizer.prompt_text(prompt), tokenizer.prompt(prompt)
@@ -33,7 +46,17 @@ def invocation_for(bundle: StoredBundle, prompt: str, preamble: Preamble, temper
             "Shorten it, or export with a longer --context."
         )
     request = Request(
-        bundle.path, manifest.tokenizer_files, settings, manifest.runner, tokenizer, text, ids, temperature
+        bundle.path,
+        manifest.tokenizer_files,
+        settings,
+        manifest.runner,
+        tokenizer,
+        text,
+        ids,
+        temperature,
+        prompt,
+        vision,
+        raw,
     )
     return settings.runner.invocation(request)
 

@@ -15,6 +15,7 @@ from qexport.htp.builder import MUTABLE
 from qexport.htp.interface import Interface
 from qexport.htp.signature import Port, Signature
 from qexport.htp.stored_program import StoredProgram
+from qexport.models.wiring import MASK
 
 
 @contextmanager
@@ -49,7 +50,8 @@ def _check_program(program: StoredProgram, interface: Interface, shards: int) ->
     plans = program.methods
     for name, expected in interface.constants.items():
         _require(name in plans and _returned(plans[name]) == _as_list(expected), f"{name} must return {expected}")
-    _require(interface.model.mask.zero_point == 65535, "a mask value of 65535 must decode to zero")
+    has_mask = any(MASK in section.inputs for section in interface.model.wiring.sections.values())
+    _require(not has_mask or interface.model.mask.zero_point == 65535, "a mask value of 65535 must decode to zero")
     for method, signature in interface.signatures.items():
         _require(method.name in plans, f"the method {method.name} is missing")
         _check_method(program, plans[method.name], signature, shards, interface.plans_io)

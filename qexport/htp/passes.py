@@ -34,7 +34,7 @@ def captured(model: QuantizedModel, name: str, method: Method) -> Template:
     inputs = wiring.example_inputs(name, method.tokens, method.context - method.tokens)
     if any(state.kind == MATRIX for state in wiring.sections[name].state):
         return around_delta_rule(name, model.blank_section(name), inputs, model.kv_bits)
-    if wiring.sections[name].kind in ("rope", "layer"):
+    if wiring.sections[name].kind in ("rope", "layer") or wiring.sections[name].input_shape:
         return capture(name, model.blank_section(name), inputs, model.kv_bits)
     # ExecuTorch's passes would copy the whole table many times. No other size in these sections is the stand-in's.
     widths = {section.width for section in wiring.sections.values() if section.kind == "embedding"}

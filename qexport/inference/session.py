@@ -1,5 +1,6 @@
 """One conversation with a model. The float model, the simulation and the emulator all sit behind `Session`."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -12,9 +13,11 @@ from qexport.htp.call_shapes import Lookahead, Method
 from qexport.models.attention import additive_mask, ancestors
 from qexport.models.delta_rule import replayed
 from qexport.models.kv_buffer import HOST_CALL, KVBuffer, host_shape, padded
-from qexport.models.wiring import LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
-from qexport.quantized.encodings import UNIT
-from qexport.quantized.model import QuantizedModel
+from qexport.models.picture_rows import PictureRows
+from qexport.models.wiring import EMBEDDED, LOGITS, MASK, POSITIONS, TOKENS, WINDOW_MASK
+from qexport.quantized.encodings import UNIT, QuantizedWeight
+from qexport.quantized.model import TABLE, QuantizedModel
+from qexport.quantized.prepared import OUTPUT
 from qexport.quantized.simulation import Simulation
 from qexport.runners.records import DECODE, PREFILL
 
@@ -25,6 +28,7 @@ Call = Callable[[Method, Mapping[str, Tensor]], dict[str, Tensor]]
 class Session(Protocol):
     context: int
     stride: int  # feeding a multiple of this wastes nothing
+    pictures: PictureRows | None  # which take the place of the tokens at their positions
 
     def reset(self) -> None: ...
 
@@ -37,23 +41,31 @@ class FloatSession:
     """Transformers' own model, untouched."""
 
     stride = HOST_CALL
+    pictures: PictureRows | None = None
 
     def __init__(self, model: Any, context: int, device: str = "cpu") -> None:
         self.model, self.context, self.device = model, context, device
         self.reset()
 
     def reset(self) -> None:
-        self._cache = None
+        self._cache, self._length = None, 0
 
     @torch.no_grad()
     def feed(self, tokens: list[int]) -> Tensor:
-        result = self.model(torch.tensor([tokens], device=self.device), cache=self._cache, use_cache=True)
-        self._cache = result.cache
+        inputs = {"input_ids": torch.tensor([tokens], device=self.device)}
+        if self.pictures:
+            embedded = self.model.get_input_embeddings()(inputs["input_ids"])
+            inputs = {"inputs_embeds": self.pictures.over(embedded, self._length)}
+        result = self.model(**inputs, cache=self._cache, use_cache=True)
+        self._cache, self._length = result.cache, self._length + len(tokens)
         return result.logits[0].cpu()
 
 
 class RunnerSession:
     """Drives static graphs as the device's runner does: prompts in prefill calls, then a token a call."""
+
+    pictures: PictureRows | None = None
+    look_up: Callable[[Method, Tensor], Tensor] | None = None  # a token table in a file of its own
 
     def __init__(
         self, call: Call, model: QuantizedModel, methods: list[Method], lookahead: Lookahead | None = None
@@ -100,7 +112,19 @@ class RunnerSession:
             MASK: additive_mask(length, self.columns, self.cached, None, hidden, parents),
             WINDOW_MASK: additive_mask(length, self.columns, self.cached, wiring.window, hidden, parents),
         }
+        if self.pictures or self.look_up:
+            wires[EMBEDDED] = self._embedded(method, wires[TOKENS])
         return wires | {cache.state.past: cache.past(self.columns - length) for cache in self.caches}
+
+    def _embedded(self, method: Method, tokens: Tensor) -> Tensor:
+        rows = self.look_up(method, tokens) if self.look_up else self._table.look_up(tokens)
+        return self.model.encoding("embedding", OUTPUT).snap(
+            self.pictures.over(rows, self.cached) if self.pictures else rows
+        )
+
+    @functools.cached_property
+    def _table(self) -> QuantizedWeight:
+        return self.model.section("embedding").weights[TABLE]
 
     def keep(self, results: Mapping[str, Tensor], rows: Sequence[int]) -> None:
         """Append those tokens of a call to the cache."""

@@ -37,13 +37,13 @@ def whole_history(
     return _join(past_keys, new_keys, dim=3), _join(past_values, new_values, dim=2)
 
 
-def _heads(states: Tensor) -> list[Tensor]:
+def split_heads(states: Tensor) -> list[Tensor]:
     count = states.shape[1]
     return [states[:, head : head + 1] for head in range(count)] if count > 1 else [states]
 
 
 def _join(past: Tensor, new: Tensor, dim: int) -> list[Tensor]:
-    return [torch.cat(pair, dim) for pair in zip(_heads(past), _heads(new), strict=True)]
+    return [torch.cat(pair, dim) for pair in zip(split_heads(past), split_heads(new), strict=True)]
 
 
 def attend(
@@ -60,7 +60,7 @@ def attend(
     query = module.rotate_queries(query * (scaling / softcap if softcap else scaling))
     group = query.shape[1] // len(keys)
     outputs = []
-    for index, head in enumerate(_heads(query)):
+    for index, head in enumerate(split_heads(query)):
         scores = head @ keys[index // group]
         if softcap:
             scores = scores.tanh() * softcap

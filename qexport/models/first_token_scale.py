@@ -1,4 +1,4 @@
-"""Scales down the first token's hidden state, in models that make it a thousand times any other token's.
+"""Scales down the first token's hidden state, in models that make it hundreds of times any other token's.
 
 Such a token is where attention rests, and its size would leave the others a few codes of a 16-bit range. Only norms
 read the hidden state, so nothing changes if all that is added to that token is scaled by one gain. The gain of each
@@ -17,9 +17,10 @@ from qexport.checkpoints.architecture import families
 from qexport.files.schema import Record
 from qexport.models.layers import AttentionLayer
 
-# How many times the usual size the first token may have as it is, and has once it is scaled. A smaller
+# How many times the usual size the first token may have as it is, and has once it is scaled. At the 234 of
+# SmolLM2-360M, rounding alone moves a layer's values by 18%, which no check can tell from a fault. A smaller
 # gain would bring the token near the norms' epsilon when the last layer takes its size back.
-TOLERATED, WANTED = 300, 16
+TOLERATED, WANTED = 200, 16
 PROBE_WINDOWS, PROBE_TOKENS = 4, 16
 
 

@@ -9,11 +9,14 @@ from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from qexport.files.schema import Record
+from qexport.files.schema import Record, is_none
 
 TOKENS, POSITIONS, LOGITS = "tokens", "positions", "logits"
+EMBEDDED, PIXELS, ROWS = "embedded", "pixels", "rows"
+PATCHES = "patches"  # an image encoder's first section
 MASK, WINDOW_MASK = "mask", "window_mask"
 KEYS, VALUES, HISTORY, MATRIX = "keys", "values", "history", "matrix"
 # What each token does to a matrix. No layer reads them, but they stand in for it where a runner keeps only rows.
@@ -63,6 +66,7 @@ class Section(Record):
     width: int  # of its outputs, those of its state aside
     state: list[State] = []  # that it reads or writes
     window: int | None = None  # of sliding attention
+    input_shape: list[int] | None = Field(None, exclude_if=is_none)  # in an image encoder, whose shapes are fixed
 
     @property
     def is_lookup(self) -> bool:
@@ -115,6 +119,8 @@ class Wiring:
 
     def example_inputs(self, name: str, tokens: int, cached: int) -> tuple[Tensor, ...]:
         section = self.sections[name]
+        if section.input_shape:
+            return (torch.zeros(section.input_shape),)
         if section.is_lookup:
             return (torch.zeros(1, tokens, dtype=torch.int32),)
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys((MASK, WINDOW_MASK), (1, 1, tokens, cached + tokens))
@@ -135,7 +141,7 @@ def layer_index(name: str) -> int | None:
 
 
 def hidden_after(layer: int) -> str:
-    return f"hidden_{layer}" if layer >= 0 else "embedded"
+    return f"hidden_{layer}" if layer >= 0 else EMBEDDED
 
 
 def stored_name(attribute: str) -> str:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
+from qexport.checkpoints.vision import Vision
 from qexport.files.schema import Settings
 from qexport.htp.call_shapes import Method
 from qexport.plan.estimates import cache_bytes, matrix_bytes
@@ -73,3 +74,10 @@ def call_microseconds(
     model: Architecture, recipe: Recipe, method: Method, rates: Rates, keeps_cache: bool = False
 ) -> float:
     return sum(rates.microseconds(work, method.tokens) for work in work_of(model, recipe, method.context, keeps_cache))
+
+
+def encoder_microseconds(vision: Vision, rates: Rates) -> float:
+    """For a picture."""
+    weights, outputs = vision.layer_weights / 1e6, (5 * vision.width + vision.mlp_width) / 1e6
+    layer = Work(weights, weights, 0, vision.heads * vision.patches / 1e6, outputs)
+    return float(vision.layers * rates.microseconds(layer, vision.patches))

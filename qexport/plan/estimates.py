@@ -12,10 +12,11 @@ BYTES_PER_BLOCK = 1
 CODE_BYTES_PER_HEAD = 10_000
 CODE_BYTES_PER_WEIGHT = 0.0025
 EVICTOR_CODE_BYTES = 180_000
+ENCODER_CODE_BYTES = 100  # for each patch in each head
 
 
 class Sizes(Record):
-    file_bytes: int  # with the evictor
+    file_bytes: int  # with the other files that the runner loads
     bytes_per_token: int  # weights that one decode step reads
     cache_bytes: int
     device_memory_bytes: int
@@ -28,6 +29,7 @@ class Estimates(Sizes):
     disk_bytes: int  # the bundle and the stage cache
     seconds: int = 0  # on this host's CPU, from an empty cache
     quantizing_seconds: int = 0  # the part of them for one quantization
+    finishing_seconds: int = 0  # and for all that follows the last: compiling, verifying and measuring
 
 
 def matrix_bytes(rows: int, columns: int, form: WeightFormat) -> int:
@@ -84,6 +86,13 @@ def cache_bytes(model: Architecture, layer: int, context: int, recipe: Recipe, f
     return 2 * shape.delta.heads * shape.delta.key_size * shape.delta.value_size if shape.delta else 0
 
 
+def encoder_bytes(model: Architecture, recipe: Recipe) -> int:
+    assert model.vision
+    vision = model.vision
+    code = vision.layers * vision.heads * vision.patches * ENCODER_CODE_BYTES
+    return vision.weights(model.width) * max(8, recipe.weights.bits) // 8 + 2 * vision.patches * vision.width + code
+
+
 def sizes_of(model: Architecture, recipe: Recipe, target: Target) -> Sizes:
     methods = len(target.methods)
     per_token = bytes_per_token(model, recipe)
@@ -95,6 +104,10 @@ def sizes_of(model: Architecture, recipe: Recipe, target: Target) -> Sizes:
     cache = sum(cache_bytes(model, layer, target.context, recipe, keeps) for layer in own)
     logits = 2 * model.vocabulary * sum(target.methods.values())
     buffers = cache + logits
+    if model.vision:  # the token table is stored once, beside the encoder
+        file += encoder_bytes(model, recipe) - _embedding_bytes(model, recipe) * (
+            0 if target.weight_sharing else methods - 1
+        )
     if target.sinks:  # each method has a 16-bit matrix for each layer, and room for a copy of the cache
         file += EVICTOR_CODE_BYTES + methods * sum(2 * shape.head_size**2 for shape in shapes)
         buffers += methods * cache

@@ -9,6 +9,7 @@ from qexport.checkpoints.base_model import check_base
 from qexport.checkpoints.contents import ADAPTER_CONFIG, check_merged, has_tokenizer
 from qexport.checkpoints.outline import read_outline
 from qexport.checkpoints.source import NO_ADAPTER, Adapter, Source, check_tokenizer, locate, means_no_adapter
+from qexport.checkpoints.vision import has_exportable_encoder, read_vision
 from qexport.errors import InputError
 from qexport.plan.option_errors import blaming
 from qexport.plan.options import ExportOptions
@@ -26,8 +27,11 @@ def plan_model(options: ExportOptions) -> PlannedModel:
         source, config = locate(options.model, options.revision)
         architecture = read_architecture(config, options.model)
         notes = []
-        if is_multimodal(config):
-            notes.append(f"Only the text model ({architecture.model_type}) is exported: images are left out.")
+        if options.images:
+            architecture = architecture.model_copy(update={"vision": read_vision(config, options.model)})
+        elif is_multimodal(config):
+            hint = " With --images FOLDER its image encoder is exported too." * has_exportable_encoder(config)
+            notes.append(f"Only the text model ({architecture.model_type}) is exported: images are left out.{hint}")
         if source.revision is None:
             notes += _check_files(source)
         if not source.meta_file():

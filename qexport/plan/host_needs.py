@@ -12,7 +12,7 @@ from qexport.host.cache import cache_root
 from qexport.host.cores import cores
 from qexport.host.memory import LIMIT_VARIABLE, allowed_memory, free_memory, total_memory
 from qexport.plan import memory_needs
-from qexport.plan.duration import export_seconds, quantizing_seconds
+from qexport.plan.duration import durations
 from qexport.plan.emulator_runs import planned_checks
 from qexport.plan.estimates import Estimates, sizes_of
 from qexport.plan.memory_needs import WORKER_BYTES, Workload
@@ -40,8 +40,7 @@ def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload
         compiler_memory_bytes=max(memory_needs.compiler_bytes(model, recipe, target, len(target.methods))),
         # In the cache and in the bundle; for a while also the file's shards, and the twins with theirs.
         disk_bytes=2 * weights + (3 * sizes.file_bytes + 2 * weights * work.verify) * work.compiles,
-        seconds=export_seconds(model, recipe, target, work, cores(), side_by_side),
-        quantizing_seconds=round(quantizing_seconds(model, work._replace(chooses_mix=False, tune=None), cores())),
+        **durations(model, recipe, target, work, cores(), side_by_side)._asdict(),
     )
 
 
@@ -53,6 +52,7 @@ def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) 
         memory_needs.tracing_bytes(model),
         *memory_needs.compiler_bytes(model, recipe, target, len(target.methods)),
         *([memory_needs.evictor_bytes(model, target)] if target.sinks else []),
+        *([memory_needs.encoder_bytes(model), memory_needs.picture_report_bytes(model)] if model.vision else []),
     ]
     if not work.verify:
         return tasks

@@ -18,6 +18,7 @@ TOKENS_AT_ONCE = 8192  # that the quality report takes through a layer
 # For each method: a weight, a byte of the finished context, and a head of a layer.
 COMPILER_BYTES_PER_WEIGHT, COMPILER_BYTES_PER_BYTE, COMPILER_BYTES_PER_HEAD = 2.2, 2, 300_000
 EMULATOR_BYTES_PER_FILE_BYTE = 2.2
+ENCODER_BYTES_PER_WEIGHT = 8
 
 
 class Workload(NamedTuple):
@@ -99,6 +100,19 @@ def evictor_bytes(model: Architecture, target: Target) -> int:
 
 def state_check_bytes(model: Architecture, target: Target) -> int:
     return 2 * FORK_BYTES + _simulation_bytes(model) + _cache_bytes(model, target.context) // model.layers
+
+
+def encoder_bytes(model: Architecture) -> int:
+    """To compile it, or to run it on the emulator."""
+    assert model.vision
+    return 2 * FORK_BYTES + ENCODER_BYTES_PER_WEIGHT * model.vision.weights(model.width) + 3 * _table(model)
+
+
+def picture_report_bytes(model: Architecture) -> int:
+    """Transformers holds all of a layer's attention scores, for each picture that a core works on."""
+    assert model.vision
+    scores = 3 * 4 * model.vision.heads * model.vision.patches**2
+    return 2 * FORK_BYTES + _simulation_bytes(model) + _table(model) + min(cores(), 4) * scores
 
 
 def report_bytes(model: Architecture, work: Workload) -> int:

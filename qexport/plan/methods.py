@@ -67,3 +67,15 @@ def choose_prefill(options: ExportOptions, model: Architecture) -> int | None:
             f"Use --prefill {LOOKAHEAD.tokens} or more, or --mode hybrid."
         )
     return prefill
+
+
+def with_layout_for_pictures(options: ExportOptions, sees: bool) -> ExportOptions:
+    """Only one runner takes pictures. It is a form of Qualcomm's, so that layout may be named too."""
+    if not sees:
+        return options
+    seeing = next(runner for runner in RUNNERS.values() if runner.sees)
+    if not isinstance(seeing, type(options.runner)):
+        raise InputError(
+            f"{options.runner.program} takes no pictures. Drop --layout {options.layout}, or the pictures."
+        )
+    return options.model_copy(update={"layout": seeing.layout})

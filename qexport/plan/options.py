@@ -33,7 +33,7 @@ REFUSED = {
     "quantize": ("shards", "runtime", "emulator", "attention_sinks"),
     "compile": (
         *("recipe", "context", "calib", "calib_tokens", "eval_text", "eval_tokens"),
-        *("revision", "adapter", "max_kl", "tune", "device"),
+        *("revision", "adapter", "max_kl", "tune", "device", "images"),
         *("system", "tools", "template_option", "max_perplexity", "min_exact"),
     ),
 }
@@ -59,6 +59,7 @@ class ExportOptions(Settings):
     calib_tokens: int | None = Field(None, ge=1, le=MAX_TEXT_TOKENS)
     eval_text: Text | None = None
     eval_tokens: int = Field(4096, ge=16, le=MAX_TEXT_TOKENS)
+    images: Text | None = None  # a folder of pictures, to export the image encoder too
     revision: Text | None = None
     adapter: Text | None = None
     shards: int | None = Field(None, ge=1)

@@ -66,6 +66,9 @@ class Plan(BundlePlan):
     calib_identity: str | None = None
     eval_identity: str | None = None
     eval_tokens: int
+    images: str | None = None  # a folder
+    picture_identity: list[str] = []
+    processor_identity: str | None = None
     max_kl: float
     tune: int | None = None  # tokens to distil on
     device: str = "cpu"
@@ -103,7 +106,8 @@ class Plan(BundlePlan):
     def text_identity(self) -> str:
         """Stands for the calibration text, given the model."""
         preamble = self.calib_data and self.preamble.identity  # which conversations are given
-        return digest(self.calib_identity, self.calib_task, self.calib_tokens, self.context, preamble)
+        pictures = self.picture_identity, self.processor_identity
+        return digest(self.calib_identity, self.calib_task, self.calib_tokens, self.context, preamble, pictures)
 
     def recipe_identity(self) -> str:
         """Stands for the parts of the recipe that decide the integers and encodings."""
@@ -120,7 +124,7 @@ class Plan(BundlePlan):
 
     def fingerprint(self, weights_identity: str) -> str:
         """Equal for two plans whose bundles would be the same."""
-        unused = {*UNUSED, "model_notes", "calib_file", "eval_text"}
+        unused = {*UNUSED, "model_notes", "calib_file", "eval_text", "images"}
         names = [name and public_name(name) for name in (self.calib_file, self.eval_text)]
         sources = ((self.calib_task, self.calib_identity), (self.eval_text, self.eval_identity))
         # A data set whose commit is unknown may have changed, so no other plan is taken to be equal.

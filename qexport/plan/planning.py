@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
+from qexport.data.pictures import choose_pictures
 from qexport.data.preamble import Preamble
 from qexport.errors import InputError
-from qexport.files.paths import output_path
+from qexport.files.paths import output_path, user_path
 from qexport.plan import stand_in
 from qexport.plan.budget import Alternative, budget_warnings, download_bytes, is_over_budget, over_budget
 from qexport.plan.chip_limits import device_warnings
@@ -23,6 +24,7 @@ from qexport.plan.methods import (
     check_layout,
     choose_prefill,
     with_fitting_layout,
+    with_layout_for_pictures,
 )
 from qexport.plan.option_errors import Checks
 from qexport.plan.options import REFUSED, ExportOptions
@@ -51,6 +53,7 @@ class _Settings(NamedTuple):
     recipe: Recipe
     texts: Texts
     preamble: Preamble
+    pictures: list[str]  # the content of those that are used
 
 
 def make_plan(options: ExportOptions) -> Plan:
@@ -61,6 +64,7 @@ def make_plan(options: ExportOptions) -> Plan:
 
 def try_plan(options: ExportOptions, checks: Checks) -> Plan | None:
     """The plan, or None once `checks` has been told of every mistake."""
+    options = checks.run("layout", with_layout_for_pictures, options, options.images is not None) or options
     settings = check_settings(options, checks)
     model = checks.run_on(options, "model", plan_model)
     if model is None:
@@ -80,6 +84,7 @@ def check_target(
 ) -> int | None:
     """Returns the tokens of a prefill call."""
     checks.run("context", check_context, options, model)
+    checks.run("context", _check_room_for_a_picture, options, model)
     checks.run("shards", _check_shards, options.shards, model)
     checks.run("verify", _check_verified, options.verify, model)
     prefill = checks.run("prefill", choose_prefill, options, model)
@@ -107,10 +112,16 @@ def check_settings(options: ExportOptions, checks: Checks) -> _Settings | None:
     mask_rank = checks.run("runtime", mask_rank_of, options.runtime)
     texts = checks.run_on(options, "calib" if options.calib else "eval_text", plan_texts)
     preamble = checks.run("system", Preamble.given, options.system, options.tools, options.template_option)
+    checks.run("system", options.runner.check_preamble, preamble.parts if preamble else [])
     checks.run("verify", _check_gates, options)
-    if soc is None or recipe is None or mask_rank is None or texts is None or preamble is None:
+    pictures = checks.run("images", _picture_identity, options.images)
+    if soc is None or recipe is None or mask_rank is None or texts is None or preamble is None or pictures is None:
         return None
-    return _Settings(soc, recipe, texts, preamble)
+    return _Settings(soc, recipe, texts, preamble, pictures)
+
+
+def _picture_identity(folder: str | None) -> list[str]:
+    return choose_pictures(user_path(folder)).identity if folder else []
 
 
 def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, prefill: int | None) -> Plan:
@@ -153,6 +164,9 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
         ),
         **settings.texts._asdict(),
         preamble=settings.preamble,
+        images=options.images and str(user_path(options.images)),
+        picture_identity=settings.pictures,
+        processor_identity=options.images and model.source.processor_identity(),
         model=model.source.location,
         revision=model.source.revision,
         adapter=model.adapter,
@@ -265,6 +279,12 @@ def _speed_notes(model: Architecture, recipe: Recipe, target: Target) -> Iterato
 
 def _legal_recipes(soc: Soc) -> list[str]:
     return [name for name, recipe in built_in_recipes().items() if not recipe.obstacle(soc)]
+
+
+def _check_room_for_a_picture(options: ExportOptions, model: Architecture) -> None:
+    if model.vision and options.context < 2 * model.vision.rows:
+        rows = model.vision.rows
+        raise InputError(f"A picture takes {rows} tokens of the context. Use --context {2 * rows} or more.")
 
 
 def _check_shards(shards: int | None, model: Architecture) -> None:

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from qexport.checkpoints.architecture import Architecture
-from qexport.files.schema import Record, Settings
+from qexport.files.schema import Record, Settings, is_none
 from qexport.files.yamlfile import read_table
-from qexport.htp.records import CallCost
-from qexport.plan.costs import Rates, call_microseconds
+from qexport.htp.records import CallCost, Compilation
+from qexport.plan.costs import Rates, call_microseconds, encoder_microseconds
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import find_soc
 from qexport.runners.target import Target
@@ -31,6 +33,9 @@ class Speed(Record):
     prefill_tokens_per_second_low: float
     prefill_tokens_per_second_high: float
     first_token_seconds: float  # after a prompt of PROMPT_TOKENS
+    encoder_seconds: float | None = Field(
+        None, exclude_if=is_none
+    )  # for a picture, before its rows are read as a prompt
     source: SpeedSource
     basis: str  # what the prediction rests on
 
@@ -69,15 +74,19 @@ def modelled_speed(model: Architecture, recipe: Recipe, target: Target) -> Speed
             least_microseconds=math.ceil(time / row.high),
             most_microseconds=math.ceil(time / row.low),
         )
-    return _speed(target, costs, "model", f"a model of bytes and arithmetic, {row.basis}")
+    encoder = round(encoder_microseconds(model.vision, rates) / row.factor) if model.vision else None
+    return _speed(target, costs, encoder, "model", f"a model of bytes and arithmetic, {row.basis}")
 
 
-def simulated_speed(target: Target, costs: Mapping[str, CallCost]) -> Speed | None:
+def simulated_speed(target: Target, costs: Mapping[str, CallCost], encoder: Compilation | None = None) -> Speed | None:
     """None for a chip that QNN does not simulate."""
-    return _speed(target, costs, "simulation", SIMULATED) if costs.keys() == target.methods.keys() else None
+    seeing = sum(cost.microseconds for cost in encoder.simulated.values()) if encoder else None
+    return _speed(target, costs, seeing, "simulation", SIMULATED) if costs.keys() == target.methods.keys() else None
 
 
-def _speed(target: Target, costs: Mapping[str, CallCost], source: SpeedSource, basis: str) -> Speed:
+def _speed(
+    target: Target, costs: Mapping[str, CallCost], encoder: int | None, source: SpeedSource, basis: str
+) -> Speed:
     decode, prefill = target.file_methods[0], target.file_methods[-1]
     usual, low, high = _rates(costs[decode.name], LOOKAHEAD_TOKENS if target.lookahead else (1, 1, 1))
     reading = _rates(costs[prefill.name], (prefill.tokens,) * 3)
@@ -89,6 +98,7 @@ def _speed(target: Target, costs: Mapping[str, CallCost], source: SpeedSource, b
         prefill_tokens_per_second_low=reading[1],
         prefill_tokens_per_second_high=reading[2],
         first_token_seconds=math.ceil(PROMPT_TOKENS / prefill.tokens) * costs[prefill.name].microseconds / 1e6,
+        encoder_seconds=encoder and encoder / 1e6,
         source=source,
         basis=basis
         + (f"; {LOOKAHEAD_TOKENS[0]} tokens a call, as in SmolLM2's chat answers" if target.lookahead else ""),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qexport.checkpoints.adapters import vocabulary_with
-from qexport.checkpoints.loading import load_config, load_model
+from qexport.checkpoints.loading import load_config, load_model, load_whole
 from qexport.checkpoints.reference import reference_model
 from qexport.checkpoints.source import Adapter, Source
 from qexport.checkpoints.weights import check_forms_agree
@@ -47,6 +47,11 @@ class Checkpoint:
     def float_model(self) -> Any:
         self.check_unchanged()
         return load_model(self.local, self.adapter)
+
+    def whole_model(self) -> tuple[Any, Any]:
+        """A vision model, and the language model inside it."""
+        self.check_unchanged()
+        return load_whole(self.local, self.adapter)
 
     def checked_decoder(self, context: int, prepare: Callable[..., Any]) -> Decoder:
         """The model's decoder, once the sections that `prepare` makes of it have passed the float check."""

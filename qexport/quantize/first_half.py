@@ -7,7 +7,16 @@ from pathlib import Path
 
 from qexport.bundle.answer_report import Gates
 from qexport.bundle.local_paths import clean_tokenizer_configs
-from qexport.bundle.manifest import QUANTIZED, RECIPE, AnyManifest, ModelRecord, QuantizedManifest, QuantizedSettings
+from qexport.bundle.manifest import (
+    QUANTIZED,
+    QUANTIZED_ENCODER,
+    RECIPE,
+    AnyManifest,
+    ModelRecord,
+    Pictures,
+    QuantizedManifest,
+    QuantizedSettings,
+)
 from qexport.bundle.publishing import seal
 from qexport.data.preamble import APP_SETTINGS, Preamble
 from qexport.events import Event, Listener, Notice, Progress
@@ -23,9 +32,11 @@ from qexport.plan.plan import Plan
 from qexport.quantize.auto import FileBytes, choose_mix, find_sensitivities
 from qexport.quantize.checkpoint import fetch_checkpoint
 from qexport.quantize.measurement import answering, judge_quality, measuring
+from qexport.quantize.picture_stage import QuantizedEncoder, measuring_pictures, quantized_encoder
 from qexport.quantize.quantization import finished_quantization, widened_projections
 from qexport.quantize.text_stage import app_preamble, calibration_text, check_evaluation_text, questions_to_answer
 from qexport.tokenizer.loading import save_tokenizer
+from qexport.verify.picture_quality import judge_pictures
 
 
 def quantize(plan: Plan, folder: Path, listener: Listener) -> AnyManifest:
@@ -39,6 +50,8 @@ def quantize(plan: Plan, folder: Path, listener: Listener) -> AnyManifest:
         half.preamble.store_in(folder)
     half.scratch.remove()
     shutil.copyfile(half.weights, folder / QUANTIZED)
+    if half.encoder:
+        shutil.copyfile(half.encoder.file, folder / QUANTIZED_ENCODER)
     if manifest.mix:
         (folder / RECIPE).write_text(manifest.recipe.as_file(), encoding="utf-8")
     return seal(folder, manifest)
@@ -65,6 +78,7 @@ class FirstHalf:
             self.preamble, self._warnings = self.stages.aside(
                 "tokenizer", lambda: app_preamble(plan, checkpoint.tokenizer())
             )
+        plan.runner.check_preamble(self.preamble.parts)
         if self.preamble.parts:
             listener(Notice(self._preamble_note))
 
@@ -76,6 +90,9 @@ class FirstHalf:
             f"Each prompt gets the {' and '.join(self.preamble.parts)}, whose text is in {APP_SETTINGS} alone.{origin}"
         )
 
+    def quantize_encoder(self) -> QuantizedEncoder:
+        return quantized_encoder(self.stages, self.plan, self._checkpoint)
+
     def quantize(self, tokenizer_bytes: int, file_bytes: FileBytes | None = None) -> None:
         """`auto` fits a size with these two. Without a compiler to give the second, it goes by the estimate."""
         stages, checkpoint = self.stages, self._checkpoint
@@ -86,6 +103,7 @@ class FirstHalf:
             questions = stages.aside(
                 "tokenizer", lambda: questions_to_answer(self.plan, corpus, checkpoint.tokenizer())
             )
+        self.encoder = self.quantize_encoder() if self.plan.images else None
         if self.plan.chooses_mix:
             self.plan, self._mix = choose_mix(stages, self.plan, checkpoint, corpus, tokenizer_bytes, file_bytes)
         self.entry, self._tuning = finished_quantization(stages, self.plan, checkpoint, corpus)
@@ -95,7 +113,9 @@ class FirstHalf:
         del stages.warnings[earlier:]
         self._measuring = measuring(stages, self.plan, checkpoint, self.entry, corpus) if self.plan.verify else None
         self._answering = answering(stages, self.plan, checkpoint, self.entry, questions) if questions else None
-        self.reports = [task for task in (self._measuring, self._answering) if task]
+        sees = self.encoder if self.plan.verify else None
+        self._seeing = measuring_pictures(stages, self.plan, checkpoint, self.entry, sees) if sees else None
+        self.reports = [task for task in (self._measuring, self._seeing, self._answering) if task]
 
     def manifest(self) -> QuantizedManifest:
         """Once the `reports` are finished. Raises GateError for a model that is too far from float or the data."""
@@ -125,11 +145,20 @@ class FirstHalf:
             stop_tokens=self.stop_tokens,
             quality=quality,
             answers=answers,
+            pictures=self._pictures(),
             notes=[*map(without_folders, plan.model_notes), *([self._preamble_note] if self.preamble.parts else [])],
             warnings=[*dict.fromkeys(map(without_folders, warnings))],
             seconds=self.stages.seconds,
             fingerprint=self._fingerprint,
         )
+
+    def _pictures(self) -> Pictures | None:
+        if self.encoder is None:
+            return None
+        if quality := self._seeing.result() if self._seeing else None:
+            judge_pictures(quality, self.plan.max_kl)
+        seen = len(self.encoder.pictures.calibration)
+        return Pictures(format=self.encoder.conversations.format, calibration=seen, quality=quality)
 
 
 def shared_stages(plan: Plan, listener: Listener) -> list[Entry]:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qexport.checkpoints.architecture import families
 from qexport.models.htp_modules import Projection
 from qexport.models.layers import AttentionLayer, Layer
 from qexport.models.sections import Embedding, Head, projections
-from qexport.quant_recipes.recipe import GATES
+from qexport.quant_recipes.recipe import GATES, Recipe
 
 # No channel is scaled by more than this, so that one that calibration never excited stays harmless.
 LARGEST_SCALING = 1024.0
@@ -25,6 +26,11 @@ def spread(rows: Tensor) -> Tensor:
     signs = torch.randint(2, rows.shape[-1:], generator=torch.Generator().manual_seed(0)) * 2.0 - 1
     spectra = (torch.fft.fft(part * signs, norm="ortho") for part in rows.split(256))
     return torch.cat([spectrum.real - spectrum.imag for spectrum in spectra])
+
+
+def rotates(config: Any, recipe: Recipe) -> bool:
+    family = families().get(config.model_type)
+    return bool(recipe.rotate and family and not family.post_norms)
 
 
 def rotate_residual(section: nn.Module) -> None:

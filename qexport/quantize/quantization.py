@@ -15,6 +15,7 @@ from qexport.models.wiring import layer_index
 from qexport.plan.plan import Plan
 from qexport.quantize.checkpoint import Checkpoint
 from qexport.quantize.gpu_budget import GpuBudget, budget_within, bytes_to_move_codes
+from qexport.quantize.picture_stage import QuantizedEncoder, quantized_encoder
 from qexport.quantize.quantizer import prepared_for_rounding, quantize_model
 from qexport.quantize.student import movable_codes
 from qexport.quantize.text_stage import held_out_set
@@ -26,12 +27,14 @@ def finished_quantization(
     stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus
 ) -> tuple[Entry, Tuning | None]:
     """The entry with the model to compile: tuned, if that was asked for and helped."""
-    rounded = stages.entry("quantized", plan.quantization_identity(checkpoint.identity), corpus.windows)
+    encoder = quantized_encoder(stages, plan, checkpoint) if plan.images else None
+    identity = plan.quantization_identity(checkpoint.identity)
+    rounded = stages.entry("quantized", identity, corpus.windows, encoder and encoder.entry.key)
     with rounded.lock:
         if rounded.has(QUANTIZED):
             stages.listener(Progress(QUANTIZE, finished=True, cached=True))
         else:
-            stages.run(QUANTIZE, partial(_quantize, plan, checkpoint, corpus, rounded), plan.device)
+            stages.run(QUANTIZE, partial(_quantize, plan, checkpoint, corpus, rounded, encoder=encoder), plan.device)
     if not plan.tune:
         return rounded, None
     tuned = stages.entry("tuned", rounded.key, plan.tune, corpus.model_dump(exclude={"windows"}))
@@ -40,14 +43,22 @@ def finished_quantization(
     return tuned if tuning.kept else rounded, tuning
 
 
-def _quantize(plan: Plan, checkpoint: Checkpoint, corpus: Corpus, entry: Entry, advance: Advance) -> None:
+def _quantize(
+    plan: Plan,
+    checkpoint: Checkpoint,
+    corpus: Corpus,
+    entry: Entry,
+    advance: Advance,
+    encoder: QuantizedEncoder | None = None,
+) -> None:
     keep_freed_memory()
     recipe = plan.recipe_details
     if entry.has("embedding"):  # the run that stored it passed the float check
         decoder = Decoder(checkpoint.float_model(), plan.context)
     else:
         decoder = checkpoint.checked_decoder(plan.context, partial(prepared_for_rounding, recipe=recipe))
-    quantize_model(decoder, corpus.windows, recipe, entry, advance, plan.device, checkpoint.check_unchanged)
+    pictures = encoder.windows(plan.context) if encoder else None
+    quantize_model(decoder, corpus.windows, recipe, entry, advance, plan.device, checkpoint.check_unchanged, pictures)
 
 
 def _tune(

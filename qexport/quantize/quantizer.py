@@ -1,9 +1,8 @@
 """Quantizes a model one section at a time. Each section is calibrated on the output of the quantized ones before it."""
 
-import copy
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -19,17 +18,19 @@ from qexport.models.first_token_scale import find_first_token_scale
 from qexport.models.htp_modules import hadamard
 from qexport.models.kv_buffer import head_call, run_section
 from qexport.models.layers import AttentionLayer, DeltaLayer, Gemma4Layer, Layer
+from qexport.models.picture_rows import PictureRows
 from qexport.models.sections import Decoder, projections, with_shared_tensors
-from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, layer_index, stored_name
+from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, layer_index
 from qexport.quant_recipes.recipe import HEAD, Recipe, WeightFormat
 from qexport.quantize import folds
+from qexport.quantize.graphs import Graphs
 from qexport.quantize.layer_weights import round_projections
 from qexport.quantize.multipliers import fit_multipliers
 from qexport.quantize.ranges import HEADROOM, Ranges
 from qexport.quantize.rounding import round_weight
 from qexport.quantize.statistics import Observation, Statistics
 from qexport.quantized.encodings import Encoding, QuantizedWeight
-from qexport.quantized.graph import EXAMPLE_SHAPE, FEW_TOKENS, StoredGraph
+from qexport.quantized.graph import FEW_TOKENS
 from qexport.quantized.host_section import HostSection
 from qexport.quantized.model import R3_WEIGHT, TABLE, QuantizedSection, join_sections, saved_section
 from qexport.quantized.operands import exact_operands
@@ -47,11 +48,18 @@ Window = dict[str, Tensor]
 Stream = dict[str, Tensor]  # the wires that later sections read, with one more axis in front for the windows
 
 
+class PictureWindows(NamedTuple):
+    """Calibration windows of conversations about pictures."""
+
+    tokens: list[list[int]]
+    rows: list[PictureRows]
+    encoding: Encoding  # of all that the encoder can give
+
+
 def prepared_for_rounding(decoder: Decoder, name: str, tokens: slice | Tensor = slice(None), *, recipe: Recipe) -> Any:
     """A float section with the folds that need no calibration."""
     section = decoder.section(name, tokens)
-    family = families().get(decoder.config.model_type)
-    if recipe.rotate and family and not family.post_norms:
+    if folds.rotates(decoder.config, recipe):
         folds.rotate_residual(section)
     return section
 
@@ -66,10 +74,12 @@ def quantize_model(
     advance: Advance,
     device: str = "cpu",
     before_storing: Callable[[], None] = lambda: None,
+    pictures: PictureWindows | None = None,
 ) -> None:
     """Write QUANTIZED into a cache entry, going on from the last section that an earlier run finished."""
     decoder = Decoder(decoder.model, decoder.context, find_first_token_scale(decoder.model, windows))
-    quantizer = SectionQuantizer(decoder, recipe, device)
+    quantizer = SectionQuantizer(decoder, recipe, device, pictures)
+    windows = [*pictures.tokens, *windows] if pictures else windows  # first, since the head sees only a few
     names = decoder.section_names
     done, stream = _resume(entry, names) or (0, {TOKENS: torch.tensor(windows)[:, None]})
     for index, name in list(enumerate(names))[done:]:
@@ -108,17 +118,17 @@ def _resume(entry: Entry, names: list[str]) -> tuple[int, Stream] | None:
 
 
 class SectionQuantizer:
-    def __init__(self, decoder: Decoder, recipe: Recipe, device: str) -> None:
+    def __init__(self, decoder: Decoder, recipe: Recipe, device: str, pictures: PictureWindows | None = None) -> None:
         assert recipe.kv_bits, "the plan resolves it"
         self.decoder, self.recipe, self.kv_bits = decoder, recipe, recipe.kv_bits
-        self.device = device
+        self.device, self.pictures = device, pictures
         # Torch loads its solvers for a GPU on their first use, and fails if that comes from several threads at once.
         torch.linalg.cholesky_ex(torch.ones(1, 1, device=device))
         self.wiring = decoder.wiring
         self._by_position = {POSITIONS: torch.arange(decoder.context, dtype=torch.int32, device=device)[None]}
         for name in decoder.ropes:
             self._by_position |= self.run(name, decoder.section(name).to(device), {})
-        self._graphs: dict[Hashable, tuple[HostSection, StoredGraph]] = {}
+        self._graphs = Graphs(self.wiring, self.kv_bits, device)
 
     def float_section(self, name: str, tokens: slice | Tensor = slice(None)) -> Any:
         return prepared_for_rounding(self.decoder, name, tokens, recipe=self.recipe).to(self.device)
@@ -145,9 +155,13 @@ class SectionQuantizer:
         # Any token can occur, so the range is the whole table's.
         encodings = {OUTPUT: Encoding.spanning(*map(float, torch.cat(bounds).aminmax()))}
         (wire,) = self.wiring.sections[name].outputs
-        result = self._with_constants(name, self.float_section(name, slice(FEW_TOKENS)), {TABLE: table}, {})
-        result.encodings = encodings
-        return result, {wire: table.look_up(tokens)}
+        _, result = self._with_constants(name, self.float_section(name, slice(FEW_TOKENS)), {TABLE: table}, {})
+        result.encodings, embedded = encodings, table.look_up(tokens)
+        if self.pictures:
+            encodings[OUTPUT] = Encoding.covering([encodings[OUTPUT], self.pictures.encoding])
+            for window, rows in zip(embedded, self.pictures.rows, strict=False):
+                window.copy_(rows.over(window))
+        return result, {wire: embedded}
 
     def _head(self, name: str, windows: list[Window], given: Encodings) -> tuple[QuantizedSection, Stream]:
         small, sample = self.float_section(name, slice(FEW_TOKENS)), self._sample(name, windows)
@@ -161,8 +175,8 @@ class SectionQuantizer:
 
         parts, biases, logits = zip(*in_threads(round_piece, self.decoder.vocabulary_pieces), strict=True)
         whole = {} if biases[0] is None else {"lm_head.bias": torch.cat(biases)}
-        result = self._with_constants(name, small, {HEAD: QuantizedWeight.stacked(parts)}, whole)
-        return result, self._calibrate(name, result, windows[:HEAD_WINDOWS], torch.cat(logits, -1), given)
+        graph, result = self._with_constants(name, small, {HEAD: QuantizedWeight.stacked(parts)}, whole)
+        return result, self._calibrate(name, graph, result, windows[:HEAD_WINDOWS], torch.cat(logits, -1), given)
 
     def _whole(self, name: str, windows: list[Window], given: Encodings) -> tuple[QuantizedSection, Stream]:
         section, weights = self.float_section(name), {}
@@ -170,9 +184,9 @@ class SectionQuantizer:
             format_of = partial(self.recipe.format_of, layer=layer_index(name) or 0, depth=self.decoder.depth)
             weights = round_projections(section, self.observe(name, section, windows), format_of)
         exact = self.run(name, section, self._sample(name, windows))[self.wiring.sections[name].outputs[0]]
-        result = self._with_constants(name, section, weights, {})
+        graph, result = self._with_constants(name, section, weights, {})
         del section  # before the rounded weights take as much memory
-        return result, self._calibrate(name, result, windows, exact, given)
+        return result, self._calibrate(name, graph, result, windows, exact, given)
 
     def observe(self, name: str, section: Any, windows: list[Window]) -> Statistics:
         """What a float section sees. It also gets the folds that depend on that."""
@@ -224,19 +238,10 @@ class SectionQuantizer:
 
     def _with_constants(
         self, name: str, section: nn.Module, weights: dict[str, QuantizedWeight], given: dict[str, Tensor]
-    ) -> QuantizedSection:
-        key = self.decoder.kinds[name], R3_WEIGHT in weights
-        if key not in self._graphs:
-            module = section if self.device == "cpu" else copy.deepcopy(section).cpu()
-            stored = StoredGraph.record(module, self.wiring, name)
-            examples = self.wiring.example_inputs(name, *EXAMPLE_SHAPE)
-            self._graphs[key] = HostSection(stored.with_vocabulary(FEW_TOKENS).module(), examples, self.kv_bits), stored
-        graph, stored = self._graphs[key]
-        own = {
-            stored_name(key): value for key, value in (*section.named_parameters(), *section.named_buffers())
-        } | given
-        constants = {key: own[key].data if key in own else graph.read(key) for key in graph.constants}
-        return QuantizedSection(weights, constants, graph=stored)
+    ) -> tuple[HostSection, QuantizedSection]:
+        return self._graphs.with_constants(
+            (self.decoder.kinds[name], R3_WEIGHT in weights), name, section, weights, given
+        )
 
     def _sample(self, name: str, windows: list[Window]) -> Window:
         """One call's worth is enough to rank the sections. The first input sets the length."""
@@ -244,10 +249,15 @@ class SectionQuantizer:
         return sample | {first: sample[first][:, : head_call(self.decoder.vocabulary)]}
 
     def _calibrate(
-        self, name: str, result: QuantizedSection, windows: list[Window], exact: Tensor, given: Encodings
+        self,
+        name: str,
+        graph: HostSection,
+        result: QuantizedSection,
+        windows: list[Window],
+        exact: Tensor,
+        given: Encodings,
     ) -> Stream:
         """Observe ranges with the rounded weights in place. Returns the outputs that later sections read."""
-        graph, _ = self._graphs[self.decoder.kinds[name], R3_WEIGHT in result.weights]
         operands, ranges = exact_operands(result, self.device), Ranges(name, graph.origins)
         wires, sample = self.wiring.sections[name], self._sample(name, windows)
         kept = self.wiring.read_after(name).intersection(wires.outputs)

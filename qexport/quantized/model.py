@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, fx
 
 from qexport.errors import InputError
-from qexport.files.schema import Record, problems
+from qexport.files.schema import Record, is_none, problems
 from qexport.models.wiring import MATRIX, WRITES, Section, State, Wiring, layer_name
 from qexport.quantized.encodings import UNIT, Encoding, QuantizedWeight
 from qexport.quantized.graph import EXAMPLE_SHAPE, FEW_TOKENS, StoredGraph
@@ -60,6 +60,7 @@ class Header(Record):
     sections: dict[str, SectionHeader]
     graphs: dict[str, StoredGraph]
     first_token_scale: dict[str, float] | None = None  # likewise a record: the graphs apply it
+    pixels: Encoding | None = Field(None, exclude_if=is_none)  # of an image encoder's input
 
 
 @dataclass
@@ -205,7 +206,8 @@ class QuantizedModel:
     def input_encodings(self, name: str) -> dict[str, Encoding]:
         """That of the hidden state which a layer or the head reads, under its argument's name."""
         producer = self._whole.producers.get(self.header.sections[name].inputs[0])
-        return {"hidden": self.encoding(producer, OUTPUT)} if producer else {}
+        encoding = self.encoding(producer, OUTPUT) if producer else self.header.pixels
+        return {"hidden": encoding} if encoding else {}
 
     def section(self, name: str) -> QuantizedSection:
         header = self.header.sections[name]

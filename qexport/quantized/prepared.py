@@ -86,6 +86,17 @@ def _is_weight(node: fx.Node) -> bool:
     return node.op == "get_attr" and (node.target == "table" or any(_op(user) == "conv2d" for user in node.users))
 
 
+def _attended(nodes: list[fx.Node]) -> dict[fx.Node, str]:
+    """The keys and values of a layer without a cache. As second operands of products, they are encoded as one."""
+    found = {}
+    for product in (node for node in nodes if _op(node) == "matmul"):
+        first, operand = product.all_input_nodes
+        while _op(operand) == "slice":
+            operand = operand.all_input_nodes[0]
+        found[operand] = VALUES if _op(first) == "softmax" else KEYS
+    return found
+
+
 def _stored_name(node: fx.Node) -> str:
     return stored_name(str(node.target))
 
@@ -113,6 +124,7 @@ class _Annotator(Quantizer):
         states = [node.name for node in model.graph.find_nodes(op="placeholder") if node.name in CACHE]
         new_cache = dict(zip(results[1:], states, strict=False))  # a layer that shares a cache adds nothing to it
         nodes = [node for node in model.graph.nodes if node.op != "output" and _is_float(node)]
+        new_cache = new_cache if states else _attended(nodes)
         self.weights = {_stored_name(node): str(node.target) for node in nodes if _is_weight(node)}
         nodes = [node for node in nodes if not _is_weight(node)]
         own_names = self._own_names(nodes)

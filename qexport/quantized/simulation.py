@@ -15,11 +15,13 @@ from torch import Tensor
 from qexport.host.threads import in_threads
 from qexport.models.delta_rule import MIXED
 from qexport.models.kv_buffer import KVBuffer, empty_caches, run_section
-from qexport.models.wiring import LOGITS, POSITIONS, TOKENS
+from qexport.models.picture_rows import PictureRows
+from qexport.models.wiring import EMBEDDED, PIXELS, POSITIONS, ROWS, TOKENS
 from qexport.quantized.encodings import Encoding
 from qexport.quantized.host_section import ROUNDED_DOWN, Operands, snapped
 from qexport.quantized.model import QuantizedModel
 from qexport.quantized.operands import Grids, exact_operands, sum_grids, with_truncation
+from qexport.quantized.prepared import OUTPUT
 
 # A session goes through the whole model for each token, so it keeps one of up to this many weights in float32.
 RESIDENT_WEIGHTS = 700_000_000
@@ -78,11 +80,20 @@ class Simulation:
             for own, outputs in zip(results, in_threads(run, zip(calls, results, strict=True)), strict=True):
                 own.update(zip(section.outputs, outputs, strict=True))
         new = (state.new for state in wiring.states if state.new in wiring.producers)
-        returned = (LOGITS, *new, *wiring.open_outputs, *keep)
+        returned = (*wiring.sections["head"].outputs, *new, *wiring.open_outputs, *keep)
         return [{wire: own[wire].cpu() for wire in returned} for own in results]
 
+    def see(self, pictures: Sequence[Tensor]) -> list[Tensor]:
+        """An image encoder's rows for each picture's pixels."""
+        assert self.model.header.pixels
+        return [own[ROWS][0] for own in self.calls([{PIXELS: self.model.header.pixels.snap(own)} for own in pictures])]
+
     def read(
-        self, sequences: list[list[int]], keep: Collection[str] = (), memories: Sequence[Memory] = ()
+        self,
+        sequences: list[list[int]],
+        keep: Collection[str] = (),
+        memories: Sequence[Memory] = (),
+        pictures: Sequence[PictureRows] = (),
     ) -> list[Wires]:
         """For each sequence, the head's input and the wires to `keep`. With `memories`, each goes on with its own."""
         wiring, streams = self.model.wiring, []
@@ -95,6 +106,8 @@ class Simulation:
             caches = [memory.caches[name] for memory in memories] or [[]] * len(streams)
             run = partial(self._read, name, self.section(name), wiring.read_after(name).union(keep))
             streams = in_threads(run, zip(streams, caches, strict=True))
+            for stream, shown in zip(streams, pictures if name == "embedding" else (), strict=False):
+                stream[EMBEDDED] = self.model.encoding(name, OUTPUT).snap(shown.over(stream[EMBEDDED]))
         for memory, tokens in zip(memories, sequences, strict=False):
             memory.length += len(tokens)
         return streams

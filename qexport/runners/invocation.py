@@ -1,10 +1,12 @@
 """One start of a runner with one prompt, and where its answer is afterwards."""
 
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from qexport.checkpoints.vision import Vision
 from qexport.runners.byte_escapes import unescape
 from qexport.runners.records import FileSettings, RunnerSetup
 
@@ -25,6 +27,9 @@ class Request(NamedTuple):
     prompt: str  # in the model's format, with its BOS written out
     ids: list[int]
     temperature: float
+    question: str = ""  # without the model's format
+    vision: Vision | None = None
+    pictures: Sequence[bytes] = ()  # as the encoder takes them
 
     @property
     def stop_texts(self) -> list[str]:
@@ -33,7 +38,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Invocation:
-    """The prompt goes in a file, which keeps it out of the device's shell."""
+    """The prompt goes in a file, which keeps it out of the device's shell, wherever the runner reads one."""
 
     program: str
     arguments: list[str]
@@ -43,6 +48,11 @@ class Invocation:
     stop_texts: list[str]
     tokenizer: bytes | None = None  # the content of ESCAPING_TOKENIZER, if the arguments name it
     answer_file: str | None = None  # None if the runner prints the answer
+    pictures: dict[str, bytes] = field(default_factory=dict)  # by their names on the device
+
+    @property
+    def prompt_files(self) -> dict[str, bytes]:
+        return {self.prompt_file: self.prompt} | self.pictures
 
     def answer_in(self, output: str) -> str:
         """Less the echo before it, and the token that stopped it."""

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from qexport.tokenizer.tokenizer import Tokenizer
 
 PER_HEAD_RUNNER, NEWEST_RANK_3_RUNNER = "1.0", "1.3"
+EVICTS_FROM = "1.2"
 
 
 class QnnTextRunner(Runner):
@@ -42,7 +43,7 @@ class QnnTextRunner(Runner):
     keeps_cache = False
     samples_codes = True
     max_temperature = 100
-    evicts_from: str = "1.2"
+    evicts_from: str | None = EVICTS_FROM
     answer_file: str = "outputs.txt"
 
     def check(self, model: Architecture, mode: Mode, runtime: str | None, kv_bits: int) -> None:
@@ -91,7 +92,7 @@ class QnnTextRunner(Runner):
         return None
 
     def oldest_release(self, file: FileSettings) -> str:
-        return latest(OLDEST_RUNNER[file.mask_rank], *([self.evicts_from] if file.sinks else []))
+        return latest(OLDEST_RUNNER[file.mask_rank], *([EVICTS_FROM] if file.sinks else []))
 
     def newest_release(self, file: FileSettings) -> str | None:
         return NEWEST_RANK_3_RUNNER if file.mask_rank == 3 else None
@@ -114,6 +115,11 @@ class QnnTextRunner(Runner):
         return not file.emulator
 
     def read_layout(self, program: Program) -> Layout | None:
+        layout = self._cache_layout(program)
+        return layout if layout and len(program.methods[DECODE].inputs[0].shape) != 3 else None
+
+    def _cache_layout(self, program: Program) -> Layout | None:
+        """Whether its first input is tokens or their rows."""
         methods = program.methods
         decode, prefill = methods.get(DECODE), methods.get(PREFILL)
         if decode is None or "get_n_layers" not in methods or len(decode.outputs) < 3:
@@ -181,7 +187,7 @@ class QnnTextRunner(Runner):
         files = ["--tokenized_prompt", PROMPT_FILE, "--output_path", self.answer_file]
         return Invocation(
             program=self.program,
-            arguments=[*self.arguments(request.file, request.setup), *_sampling_arguments(request), *files],
+            arguments=[*self.arguments(request.file, request.setup), *sampling_arguments(request), *files],
             prompt_file=PROMPT_FILE,
             prompt=prompt_bytes(request.ids),
             echo=PROMPT_FILE,
@@ -190,7 +196,7 @@ class QnnTextRunner(Runner):
         )
 
     def is_program(self, binary: bytes) -> bool:
-        return b"decoder_model_version" in binary
+        return b"decoder_model_version" in binary and b"tok_embedding_path" not in binary
 
 
 def _takes_mask(method: MethodTypes) -> bool:
@@ -207,7 +213,7 @@ def _android_obstacle(layout: Layout) -> str | None:
     return None
 
 
-def _sampling_arguments(request: Request) -> list[str]:
+def sampling_arguments(request: Request) -> list[str]:
     if request.temperature == 0:
         return []
     scale = request.setup.logits_scale or read_program(request.folder / PROGRAM).numbers.get("get_logits_scale")

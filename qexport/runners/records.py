@@ -10,9 +10,10 @@ from qexport.data.preamble import APP_SETTINGS
 from qexport.files.schema import Record, is_none
 from qexport.htp.call_shapes import Lookahead, Sinks
 
-RunnerLayout = Literal["qnn", "generic"]  # for qnn_llama_runner, or for the runner that all backends share
+RunnerLayout = Literal["qnn", "generic", "multimodal"]  # the keys of `RUNNERS`
 Mode = Literal["hybrid", "kv", "lookahead"]
 PROGRAM, EVICTOR = "model.pte", "evictor.pte"
+ENCODER, TOKEN_TABLE = "encoder.pte", "embedding.pte"
 APP_CLASS = "app/Conversation.kt"
 SEQUENCE_CONTEXTS = 8  # with an evictor, only --seq_len ends an answer that never stops
 DECODE, PREFILL = "kv_forward", "prefill_forward"
@@ -73,7 +74,7 @@ class RunnerSetup(Record):
     def runner_files(self, names: Collection[str]) -> list[str]:
         """Those of a bundle's files that the command-line runner reads besides the model."""
         inside = (str(PurePosixPath(self.tokenizer_path, name)) for name in READ_FROM_FOLDER)
-        read = {self.tokenizer_path, *inside, self.example_prompt, EVICTOR}
+        read = {self.tokenizer_path, *inside, self.example_prompt, EVICTOR, ENCODER, TOKEN_TABLE}
         return [name for name in names if name in read]
 
     def device_files(self, names: Collection[str]) -> list[str]:

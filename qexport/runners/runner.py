@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
+from qexport.errors import InputError
 from qexport.htp.call_shapes import Method
 from qexport.htp.pte import Program
 from qexport.runners.android import AndroidModule
@@ -41,6 +42,8 @@ class Runner(ABC):
     keeps_cache: bool  # whether the file holds the KV cache, and the runner passes none
     samples_codes: bool  # whether it samples the logits' integer codes, and so needs another temperature
     max_temperature: int
+    sees: bool = False  # whether it takes pictures. It then writes each prompt's format itself
+    model_flag = "model_path"
     evicts_from: str | None = None  # the oldest release that takes an evictor
     answer_file: str | None = None  # None if it prints the answer
 
@@ -49,6 +52,14 @@ class Runner(ABC):
     @abstractmethod
     def check(self, model: Architecture, mode: Mode, runtime: str | None, kv_bits: int) -> None:
         """Raises InputError for what it cannot run."""
+
+    def check_preamble(self, parts: list[str]) -> None:
+        """`parts` are those that each prompt is to get."""
+        if parts and self.sees:
+            raise InputError(
+                f"{self.program} writes each prompt itself, and cannot give it the {' and '.join(parts)} as the "
+                "model's template does. Leave that out of the flags and the data, or drop the pictures."
+            )
 
     def fewest_cache_bits(self, model: Architecture) -> int:
         return 8
@@ -134,7 +145,7 @@ class Runner(ABC):
 
     def arguments(self, file: FileSettings, setup: RunnerSetup) -> list[str]:
         """Less the prompt, when it is started in the bundle's folder."""
-        flags = {"model_path": PROGRAM, "tokenizer_path": setup.tokenizer_path, **self._own_flags(file, setup)}
+        flags = {self.model_flag: PROGRAM, "tokenizer_path": setup.tokenizer_path, **self._own_flags(file, setup)}
         arguments = [part for name, value in flags.items() for part in (f"--{name}", str(value))]
         # Without the switch the whole cache is copied for each token. gflags reads no value after it.
         return [

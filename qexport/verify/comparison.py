@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 
+import torch
+from torch import Tensor
+
 from qexport.bundle.verification import EmulatorRun
 from qexport.errors import GateError
 from qexport.host.isolation import release_memory
 from qexport.htp.call_shapes import Method
 from qexport.htp.interface import Interface
 from qexport.inference.session import Call, RunnerSession
+from qexport.models.picture_rows import PictureRows
 from qexport.plan.emulator_runs import Probe, RunFile, probes_of
 from qexport.quantized.simulation import Simulation, Wires
 from qexport.runners.records import PREFILL
@@ -24,14 +28,15 @@ def compare(
     file: RunFile,
     probes: list[Probe] | None = None,
     only: list[Probe] | None = None,
+    picture: Tensor | None = None,
 ) -> EmulatorRun:
     """`tokens` fill the context. Raises GateError for the first tensor that diverges.
 
-    All `probes` set the tolerance, even if `only` some of them are run.
+    All `probes` set the tolerance, even if `only` some of them are run. A `picture`'s rows come late in the context.
     """
     model, probes = interface.model, probes or probes_of(interface.methods)
     simulation, chosen = Simulation(model), only or probes
-    calls = _calls(interface, tokens, probes)
+    calls = _calls(interface, tokens, probes, picture)
     # One flipped code of an 8-bit cache can move a row as far as a fault does. So each layer's new keys and values
     # are compared, and then both sides go on with the same ones. A file that keeps its cache returns none.
     returned = {port.name for port in interface.signatures[interface.methods[0]].outputs}
@@ -74,17 +79,21 @@ def compare(
     )
 
 
-def _calls(interface: Interface, tokens: list[int], probes: list[Probe]) -> dict[Probe, tuple[Method, Wires]]:
+def _calls(
+    interface: Interface, tokens: list[int], probes: list[Probe], picture: Tensor | None
+) -> dict[Probe, tuple[Method, Wires]]:
     """Each on a cache that the simulation has filled. An excerpt also gets what the layers that it lacks compute."""
     whole, methods = interface.model.whole(), interface.methods
     if len(methods) == 1:
         methods = [*methods, Method(PREFILL, min(NOISE_TOKENS, methods[0].context // 4), methods[0].context)]
         probes = [*probes, Probe(0, prefill=True), Probe(methods[1].context - methods[1].tokens, prefill=True)]
     simulation, before = Simulation(whole), max(1, *(probe.position for probe in probes))
-    (earlier,) = simulation.read([tokens[:before]], keep=[state.new for state in whole.wiring.states])
+    shown = [] if picture is None else [PictureRows(torch.arange(-len(picture), 0) + len(tokens) - 2, picture)]
+    (earlier,) = simulation.read([tokens[:before]], keep=[state.new for state in whole.wiring.states], pictures=shown)
     calls = {}
     for probe in probes:
         session = RunnerSession(simulation, whole, methods, interface.lookahead)
+        session.pictures = shown[0] if shown else None
         session.keep(earlier, range(probe.position))
         method = session.prefill if probe.prefill else session.decode
         parents = session.lookahead.parents if session.lookahead and not probe.prefill else None

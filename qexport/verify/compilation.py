@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from qexport.bundle.manifest import PROGRAM
-from qexport.bundle.verification import EmulatorRun, EvictorRun, StateRun, Verification
+from qexport.bundle.verification import EmulatorRun, EncoderRun, EvictorRun, StateRun, Verification
 from qexport.checkpoints.architecture import Architecture
 from qexport.events import Advance
 from qexport.host import sdk
@@ -27,16 +27,18 @@ from qexport.htp.lower import Shard, compile_shard, link
 from qexport.htp.passes import templates_of
 from qexport.htp.records import Compilation
 from qexport.htp.template import Templates
+from qexport.htp.token_table import TokenTable
 from qexport.inference.eviction import EvictingSession
 from qexport.inference.session import RunnerSession
 from qexport.plan import memory_needs
 from qexport.plan.emulator_runs import Check, checks_of
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quantized.model import QuantizedModel
-from qexport.runners.records import EVICTOR
+from qexport.runners.records import ENCODER, EVICTOR, TOKEN_TABLE
 from qexport.runners.target import Target
 from qexport.verify.emulator_check import excerpt_layers, interface_of, run_check, verification_of
 from qexport.verify.evictor_check import check_evictor
+from qexport.verify.picture_files import Eyes, PictureFiles
 from qexport.verify.shared_weights import check_same_weights
 from qexport.verify.state_check import check_state
 
@@ -53,15 +55,21 @@ class Program(NamedTuple):
     tracing: Mapping[Method, Task] = {}
     linking: Sequence[Pending[Compilation]] = ()
     evicting: Sequence[Pending[Sinks]] = ()
+    seeing: Sequence[Pending[Compilation]] = ()
 
     @property
     def tasks(self) -> list[Task]:
-        return [*self.tracing.values(), *self.linking, *self.evicting]
+        return [*self.tracing.values(), *self.seeing, *self.linking, *self.evicting]
 
     @property
     def evictor(self) -> Path:
         """Where it is, if the target has one."""
         return (self.evicting[0].entry.folder if self.evicting else self.file.parent) / EVICTOR
+
+    @property
+    def picture_folder(self) -> Path:
+        """Where the encoder and the token table are, if the target has them."""
+        return self.seeing[0].entry.folder if self.seeing else self.file.parent
 
     @classmethod
     def stored(cls, file: Path, templates: Templates) -> Self:
@@ -78,6 +86,7 @@ class Compiler:
     # These two tell how much memory each task takes.
     architecture: Architecture
     recipe: Recipe
+    eyes: Eyes | None = None  # for a runner that sees
 
     def program(self, model_key: str) -> Program:
         """`model_key` stands for the quantized model's content. Finish the `linking` tasks, or `verify` the result."""
@@ -99,11 +108,14 @@ class Compiler:
         size = memory_needs.linking_bytes(self.architecture, self.recipe, target)
         work = partial(self._link, entry, shards)
         linking = stages.pending(name, entry, Compilation, work, PROGRAM, after=shards, memory=size)
-        return program._replace(linking=[linking], evicting=[self._evicting(name, key)] if target.sinks else [])
+        evicting = [self._evicting(name, key)] if target.sinks else []
+        seeing = [self._picture_files().compiling(name, key)] if self.eyes else []
+        return program._replace(linking=[linking], evicting=evicting, seeing=seeing)
 
     def files(self, program: Program) -> dict[str, Path]:
         """By their names in a bundle."""
-        return {PROGRAM: program.file} | ({EVICTOR: program.evictor} if self.target.sinks else {})
+        seeing = {name: program.picture_folder / name for name in (ENCODER, TOKEN_TABLE) if self.eyes}
+        return {PROGRAM: program.file, **seeing} | ({EVICTOR: program.evictor} if self.target.sinks else {})
 
     def compile(self, program: Program, beside: Sequence[Task] = ()) -> Compilation:
         self.stages.finish([*program.tasks, *beside])
@@ -119,14 +131,24 @@ class Compiler:
         evictions = [self._check_evictor(program, tokens)] if self.target.sinks else []
         has_matrix = any(state.fixed_rows for state in self.model.wiring.states)
         drifts = [self._check_state(program, tokens)] if has_matrix else []
-        self.stages.finish([*program.tasks, *checks, *evictions, *drifts, *beside])
+        sights = [self._check_encoder(program)] if self.eyes else []
+        # The encoder's check is the longest, so it starts first.
+        self.stages.finish([*sights, *program.tasks, *checks, *evictions, *drifts, *beside])
         runs, evictor = [check.result() for check in checks], evictions[0].result() if evictions else None
-        state = drifts[0].result() if drifts else None
-        for entry in () if program.linking else [task.entry for own in (checks, evictions, drifts) for task in own]:
+        state, encoder = drifts[0].result() if drifts else None, sights[0].result() if sights else None
+        for entry in (
+            () if program.linking else [task.entry for own in (checks, evictions, drifts, sights) for task in own]
+        ):
             entry.remove()
-        return verification_of(runs, self.target, evictor, state)
+        return verification_of(runs, self.target, evictor, state, encoder)
 
     def emulator_session(self, program: Program) -> RunnerSession:
+        session = self._decoder_session(program)
+        if self.eyes:
+            session.look_up = TokenTable(program.picture_folder / TOKEN_TABLE)
+        return session
+
+    def _decoder_session(self, program: Program) -> RunnerSession:
         """On the file itself, or on its twin where it shares weights, which the emulator cannot load."""
         sdk.activate()
         interface, twin = self._interface(), self.target.twin()
@@ -176,6 +198,14 @@ class Compiler:
         entry = self.stages.entry("verified", program.key, EVICTOR, self.target.model_dump(), tokens)
         size = memory_needs.evictor_bytes(self.architecture, self.target)
         return self.stages.pending(VERIFY, entry, EvictorRun, work, after=program.evicting, memory=size)
+
+    def _picture_files(self) -> PictureFiles:
+        assert self.eyes
+        return PictureFiles(self.stages, self.eyes, self.model, self.target, self.architecture)
+
+    def _check_encoder(self, program: Program) -> Pending[EncoderRun]:
+        entry = self.stages.entry("verified", program.key, ENCODER, self.eyes and self.eyes.key)
+        return self._picture_files().checking(VERIFY, entry, program.picture_folder, [*program.seeing])
 
     def _check_state(self, program: Program, tokens: list[int]) -> Pending[StateRun]:
         entry = self.stages.entry("verified", program.key, "state", tokens)
@@ -242,7 +272,7 @@ class Compiler:
                     self._link_twin(entry, shards, interface, twin)
                 if check.ties_weights:
                     check_same_weights(program.file, file, partial(self._prefill_twin, check, program, entry.folder))
-                return run_check(check, file, self.model, tokens)
+                return run_check(check, file, self.model, tokens, self.eyes.probe_rows() if self.eyes else None)
             finally:
                 entry.discard(PROGRAM)
                 release_memory()  # the emulator holds several times its file

@@ -4,8 +4,10 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
+from torch import Tensor
+
 from qexport.bundle.manifest import PROGRAM
-from qexport.bundle.verification import EmulatorRun, EvictorRun, StateRun, Verification
+from qexport.bundle.verification import EmulatorRun, EncoderRun, EvictorRun, StateRun, Verification
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
 from qexport.plan.emulator_runs import Check, covering_layers
@@ -39,14 +41,20 @@ def interface_of(check: Check, model: QuantizedModel) -> Interface:
     return replace(check.target.runner.interface(check.target, own), methods=check.methods, open_state=True)
 
 
-def run_check(check: Check, file: Path, model: QuantizedModel, tokens: list[int]) -> EmulatorRun:
+def run_check(
+    check: Check, file: Path, model: QuantizedModel, tokens: list[int], picture: Tensor | None = None
+) -> EmulatorRun:
     interface = interface_of(check, model)
     every_method = replace(interface, methods=check.target.file_methods)
-    return compare(Emulator(file, interface), every_method, tokens, check.file, check.probes, check.own_probes)
+    return compare(Emulator(file, interface), every_method, tokens, check.file, check.probes, check.own_probes, picture)
 
 
 def verification_of(
-    checked: list[EmulatorRun], target: Target, evictor: EvictorRun | None = None, state: StateRun | None = None
+    checked: list[EmulatorRun],
+    target: Target,
+    evictor: EvictorRun | None = None,
+    state: StateRun | None = None,
+    encoder: EncoderRun | None = None,
 ) -> Verification:
     runs = [_joined(list(parts)) for _, parts in itertools.groupby(checked, lambda run: run.file)]
     parts = [_describe(run, target) for run in runs]
@@ -54,7 +62,9 @@ def verification_of(
         parts.append("evictor.pte matched its simulation and the layers' own keys")
     if state:
         parts.append(f"the state of the slowest heads followed float over {state.tokens} tokens and a new conversation")
-    return Verification(summary="; ".join(parts), runs=runs, evictor=evictor, state=state)
+    if encoder:
+        parts.append("encoder.pte matched its simulation on a picture, and embedding.pte the table on every token")
+    return Verification(summary="; ".join(parts), runs=runs, evictor=evictor, state=state, encoder=encoder)
 
 
 def _joined(parts: list[EmulatorRun]) -> EmulatorRun:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qexport.checkpoints.architecture import families
 from qexport.errors import GateError
 from qexport.host.threads import in_threads
 from qexport.models.kv_buffer import HOST_CALL, run_section
+from qexport.models.picture_rows import PictureRows
 from qexport.models.sections import LINEAR, Decoder
 from qexport.models.wiring import POSITIONS, hidden_after
 
@@ -47,15 +49,7 @@ def check_parity(
         f"qexport does not reproduce this {decoder.config.model_type!r} model; `qexport models` lists the families."
     )
     try:
-        wiring, wires = decoder.wiring, {POSITIONS: positions[None]}
-        for name in decoder.section_names[:-1]:
-            if name.startswith("embedding"):
-                wires[wiring.sections[name].outputs[0]] = section(name, tokens[0]).table[None]
-            else:
-                wires |= run_section(section(name), wiring, name, wires, longest=min(HOST_CALL, length // 2))
-            wires = {wire: wires[wire] for wire in wires.keys() & wiring.read_after(name)}
-        hidden = wires[hidden_after(decoder.depth - 1)][:, rows]
-        logits = torch.cat(in_threads(lambda piece: section("head", piece)(hidden)[0], decoder.vocabulary_pieces), -1)
+        logits = logits_of_sections(decoder, section, tokens, positions, rows)
     except (TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise GateError(f"The model's layers do not run with a static cache ({error}). {advice}") from error
 
@@ -67,3 +61,24 @@ def check_parity(
             figures={"error": float(errors.max()), "allowed": TOLERANCE, "position": position},
         )
     return float(errors.max())
+
+
+def logits_of_sections(
+    decoder: Decoder,
+    section: Callable[..., Any],
+    tokens: Tensor,
+    positions: Tensor,
+    rows: Tensor,
+    pictures: PictureRows | None = None,
+) -> Tensor:
+    """Those `rows` of the logits, from at least two calls of each section."""
+    wiring, wires = decoder.wiring, {POSITIONS: positions[None]}
+    for name in decoder.section_names[:-1]:
+        if name.startswith("embedding"):
+            embedded = section(name, tokens[0]).table[None]
+            wires[wiring.sections[name].outputs[0]] = pictures.over(embedded) if pictures else embedded
+        else:
+            wires |= run_section(section(name), wiring, name, wires, longest=min(HOST_CALL, len(positions) // 2))
+        wires = {wire: wires[wire] for wire in wires.keys() & wiring.read_after(name)}
+    hidden = wires[hidden_after(decoder.depth - 1)][:, rows]
+    return torch.cat(in_threads(lambda piece: section("head", piece)(hidden)[0], decoder.vocabulary_pieces), -1)

@@ -1,13 +1,14 @@
 """Greedy answers, all in step, so that one pass through the weights serves every prompt."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
 from qexport.inference.session import FloatSession
+from qexport.models.picture_rows import PictureRows
 from qexport.quantized.simulation import Memory, Simulation
 
-ANSWER_TOKENS = 24
+ANSWER_TOKENS, CAPTION_TOKENS = 24, 48
 
 # From the new tokens of each sequence to the likeliest next one of each.
 Step = Callable[[list[list[int]]], list[int]]
@@ -29,7 +30,7 @@ def answers(step: Step, prompts: list[list[int]], limits: list[int], stops: Coll
     return written
 
 
-def float_steps(reference: FloatSession, prompts: list[list[int]]) -> Step:
+def float_steps(reference: FloatSession, prompts: list[list[int]], pictures: Sequence[PictureRows] = ()) -> Step:
     """One batch, in which the shorter prompts are padded on the left."""
     visible, cache = torch.empty(len(prompts), 0, dtype=torch.int64, device=reference.device), None
 
@@ -40,8 +41,13 @@ def float_steps(reference: FloatSession, prompts: list[list[int]]) -> Step:
         tokens = torch.tensor([[-1] * (longest - len(row)) + row for row in unread], device=reference.device)
         visible = torch.cat([visible, tokens >= 0], 1)
         positions = (visible.cumsum(1) - 1).clamp(0, reference.context - 1)[:, -longest:]
+        inputs = {"input_ids": tokens.clamp(min=0)}
+        if pictures and cache is None:
+            embedded = reference.model.get_input_embeddings()(inputs["input_ids"]).split(1)
+            shown = zip(pictures, embedded, unread, strict=True)
+            inputs = {"inputs_embeds": torch.cat([own.over(rows, len(row) - longest) for own, rows, row in shown])}
         result = reference.model(
-            tokens.clamp(min=0),
+            **inputs,
             attention_mask=visible,
             position_ids=positions,
             cache=cache,

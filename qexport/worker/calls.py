@@ -55,11 +55,12 @@ def generate(
     request: str | Conversation,
     decoding: Decoding,
     templated: bool,
+    pictures: list[Path],
     listener: Listener,
 ) -> Generation:
     with importing_libraries():
         from qexport.worker.talk import generate
-    return generate(bundle, backend, request, decoding, templated, listener)
+    return generate(bundle, backend, request, decoding, templated, pictures, listener)
 
 
 def chat(
@@ -67,11 +68,12 @@ def chat(
     backend: Backend,
     start: Conversation,
     decoding: Decoding,
+    pictures: list[Path],
     listener: Callable[[Event | NextTurn], Any],
 ) -> list[Message]:
     with importing_libraries():
         from qexport.worker.talk import chat
-    return chat(bundle, backend, start, iter(lambda: listener(NextTurn()), None), decoding, listener)
+    return chat(bundle, backend, start, iter(lambda: listener(NextTurn()), None), decoding, pictures, listener)
 
 
 def evaluate(

@@ -1,7 +1,9 @@
 """The worker's side of running a stored bundle on the emulator."""
 
+from torch import Tensor
+
 from qexport import upgrade
-from qexport.bundle.manifest import PROGRAM, QUANTIZED
+from qexport.bundle.manifest import PROGRAM, QUANTIZED, QUANTIZED_ENCODER
 from qexport.bundle.stored import StoredBundle
 from qexport.bundle.verification import Verification
 from qexport.errors import QexportError
@@ -13,10 +15,13 @@ from qexport.htp.template import Templates
 from qexport.inference.session import RunnerSession
 from qexport.plan.memory_needs import WORKER_BYTES
 from qexport.quantized.model import QuantizedModel
+from qexport.runners.records import ENCODER
 from qexport.runners.releases import version_tuple
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.verify.compilation import Compiler, Program
 from qexport.verify.emulator_check import probe_tokens
+from qexport.verify.encoder_check import emulated_rows
+from qexport.verify.picture_files import Eyes
 
 
 def verify(bundle: StoredBundle, listener: Listener) -> Verification:
@@ -29,6 +34,11 @@ def verify(bundle: StoredBundle, listener: Listener) -> Verification:
 def emulator_session(bundle: StoredBundle, evicts: bool = False) -> RunnerSession:
     compiler, program = _opened(Stages(ignore, forks=False), bundle)
     return compiler.evicting_session(program) if evicts else compiler.emulator_session(program)
+
+
+def encoded(bundle: StoredBundle, pixels: list[Tensor]) -> list[Tensor]:
+    sdk.activate()
+    return emulated_rows(bundle.path / ENCODER, QuantizedModel(bundle.path / QUANTIZED_ENCODER), pixels)
 
 
 def _opened(stages: Stages, bundle: StoredBundle) -> tuple[Compiler, Program]:
@@ -47,5 +57,6 @@ def _opened(stages: Stages, bundle: StoredBundle) -> tuple[Compiler, Program]:
 
     model, templates = stages.aside("reading", read)
     target, architecture = manifest.settings.only_target(), manifest.model.architecture
-    compiler = Compiler(stages, model, target, manifest.stop_tokens, architecture, manifest.recipe)
+    eyes = Eyes.of(bundle.path / QUANTIZED_ENCODER, manifest.pictures.format) if manifest.pictures else None
+    compiler = Compiler(stages, model, target, manifest.stop_tokens, architecture, manifest.recipe, eyes)
     return compiler, Program.stored(bundle.path / PROGRAM, templates)

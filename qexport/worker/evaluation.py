@@ -1,18 +1,20 @@
 """The worker's side of using a quantized model or a bundle: its sessions, and `eval`."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from qexport.bundle.answer_report import Baseline
-from qexport.bundle.manifest import QUANTIZED, Manifest
+from qexport.bundle.manifest import QUANTIZED, QUANTIZED_ENCODER, Manifest, PictureQuality
 from qexport.bundle.stored import Backend, EvalRequest, Evaluation, StoredBundle, StoredModel
-from qexport.checkpoints.loading import load_model
+from qexport.checkpoints.loading import load_model, load_whole
+from qexport.checkpoints.processor import ImageProcessor
 from qexport.data.eval_set import eval_set_of
 from qexport.data.lm_eval_tasks import load_tasks
 from qexport.data.reading import Data
 from qexport.data.sources import EVALUATION, load_data
 from qexport.errors import InputError
-from qexport.events import Listener, Notice, stage
+from qexport.events import Advance, Listener, Notice, stage
 from qexport.files.change_detection import Stamps
 from qexport.host.threads import threads_per_op
 from qexport.inference.eviction import simulated_evicting_session
@@ -21,6 +23,7 @@ from qexport.quantized.simulation import Simulation
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.upgrade import open_model
 from qexport.verify import answers, quality
+from qexport.verify.picture_quality import compare_on_pictures
 
 
 def open_tokenizer(bundle: StoredModel) -> Tokenizer:
@@ -66,6 +69,9 @@ def evaluate(bundle: StoredModel, backend: Backend, request: EvalRequest, listen
                 result["quality"] = quality.compare(
                     reference, own.session, eval_set.passages, eval_set.name, backend, advance
                 )
+    if request.pictures:
+        with stage(listener, "Compare on pictures") as advance, threads_per_op(1):
+            result["pictures"] = _on_pictures(bundle, own.tokenizer, [*request.pictures], advance)
     if own.questions:
         result["answers"] = answers.report(own.questions, own.texts, own.answered(reference, "float"))
     if request.baseline:
@@ -83,6 +89,17 @@ def evaluate(bundle: StoredModel, backend: Backend, request: EvalRequest, listen
                     result.setdefault("tasks", {}).setdefault(task, {})[label] = metrics
     stamps.check()
     return Evaluation(**result)
+
+
+def _on_pictures(bundle: StoredModel, tokenizer: Tokenizer, files: list[Path], advance: Advance) -> PictureQuality:
+    record = bundle.manifest.model
+    assert record.architecture.vision
+    whole, processor = (
+        load_whole(record, record.adapter)[0],
+        ImageProcessor(record.folder(), record.architecture.vision),
+    )
+    encoder, decoder = (open_model(bundle.path / name) for name in (QUANTIZED_ENCODER, QUANTIZED))
+    return compare_on_pictures(whole, processor, encoder, decoder, tokenizer, files, advance)
 
 
 class _Evaluated:

@@ -1,10 +1,11 @@
 """The worker's side of `generate` and `chat`."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from qexport.bundle.manifest import Manifest
 from qexport.bundle.stored import Backend, StoredModel
-from qexport.data.chat import render, template_warnings
+from qexport.data.chat import template_warnings
 from qexport.data.conversations import Conversation, Message
 from qexport.errors import InputError
 from qexport.events import Listener, Notice
@@ -13,6 +14,7 @@ from qexport.inference.requests import Decoding, Generation
 from qexport.runners.target import Target
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.worker.evaluation import open_session, open_tokenizer
+from qexport.worker.sight import Sight
 
 
 def generate(
@@ -21,11 +23,13 @@ def generate(
     request: str | Conversation,
     decoding: Decoding,
     templated: bool,
+    pictures: list[Path],
     listener: Listener,
 ) -> Generation:
     tokenizer = open_tokenizer(bundle)
+    sight = Sight(bundle, backend, tokenizer, pictures)
     if isinstance(request, Conversation):
-        prompt = render(tokenizer, request, open_turn=True)
+        prompt = sight.prompt(sight.shown_in(request))
         for warning in template_warnings(tokenizer, [request]):
             listener(Notice(warning))
     else:
@@ -34,7 +38,9 @@ def generate(
         raise InputError("The prompt is empty. Give some text with --prompt.")
     if (longest := _longest_prompt(bundle, backend)) < len(prompt) < bundle.manifest.settings.context:
         listener(Notice(f"The prompt has {len(prompt)} tokens. The device's runner aborts on more than {longest}."))
-    return _generator(bundle, backend, tokenizer, decoding).answer(prompt, listener)
+    generator = _generator(bundle, backend, tokenizer, decoding)
+    generator.session.pictures = sight.rows_in(prompt)
+    return generator.answer(prompt, listener)
 
 
 def chat(
@@ -43,24 +49,27 @@ def chat(
     start: Conversation,
     turns: Iterable[str],
     decoding: Decoding,
+    pictures: list[Path],
     listener: Listener,
 ) -> list[Message]:
-    """Answer each turn, and return the whole conversation."""
+    """Answer each turn, and return the whole conversation. The pictures go with the first."""
     tokenizer, longest = open_tokenizer(bundle), _longest_prompt(bundle, backend)
     trial = start.with_messages([*start.messages, {"role": "user", "content": "Hi"}])
     for warning in template_warnings(tokenizer, [trial]):
         listener(Notice(warning))
-    generator = _generator(bundle, backend, tokenizer, decoding)
+    generator, sight = _generator(bundle, backend, tokenizer, decoding), Sight(bundle, backend, tokenizer, pictures)
     transcript, remembered = list(start.messages), start
     for turn in turns:
         question = {"role": "user", "content": turn}
         whole = start.with_messages([*remembered.messages, question])
-        asked, prompt = _fitted(tokenizer, whole, longest)
+        whole = sight.shown_in(whole) if len(transcript) == len(start.messages) else whole
+        asked, prompt = _fitted(sight, whole, longest)
         if len(prompt) > longest:
             listener(Notice(f"That turn was left out: its prompt has {len(prompt)} tokens, and {longest} fit."))
             continue
         if asked != whole:
             listener(Notice(f"A prompt may have {longest} tokens, so the oldest turns were dropped."))
+        generator.session.pictures = sight.rows_in(prompt)
         generation = generator.answer(prompt, listener)
         if generation.stop_reason != "stop_token":
             cause = "--max-tokens" if generation.stop_reason == "max_tokens" else "the end of the context"
@@ -71,9 +80,9 @@ def chat(
     return transcript
 
 
-def _fitted(tokenizer: Tokenizer, conversation: Conversation, longest: int) -> tuple[Conversation, list[int]]:
+def _fitted(sight: Sight, conversation: Conversation, longest: int) -> tuple[Conversation, list[int]]:
     """The conversation less as many of its oldest exchanges as must go, and its prompt. The system prompt stays."""
-    while len(prompt := render(tokenizer, conversation, open_turn=True)) > longest:
+    while len(prompt := sight.prompt(conversation)) > longest:
         messages = conversation.messages
         requests = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
         if len(requests) < 2:

@@ -12,6 +12,7 @@ from qexport.checkpoints.architecture import model_types
 from qexport.errors import InputError
 
 from support.checkpoints import TINY, edit_tensors, make_tokenizer, randomize, save_checkpoint
+from support.families import CASES as FAMILIES
 from support.opening import checked, opened, planned
 from support.pipeline import drive, emulate, error, float_logits, quantize
 
@@ -31,6 +32,8 @@ CASES = {
     "idefics3": ({"tie_word_embeddings": True}, False),
     "smolvlm": ({}, False),
     "llava": ({"model_type": "qwen2"}, False),
+    "internvl": ({}, False),
+    "qwen3_5": (FAMILIES["qwen3_5_text"][0], True),
 }
 
 

@@ -31,7 +31,7 @@ def test_one_eviction_makes_room_for_any_call_and_leaves_the_sinks(checkpoint, o
         ({}, {"prefill": 256}, "would drop the sinks too. Use --prefill 255"),
         ({"model_type": "hunyuan_v1_dense"}, {}, "gain follows its RoPE"),
         ({"model_type": "helium"}, {}, "untested"),
-        ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, {}, "convolutions' state"),
+        ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, {}, "keep a state"),
     ],
 )
 def test_what_cannot_evict_is_refused_with_the_reason(configured, config, options, reason):

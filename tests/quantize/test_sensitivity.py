@@ -7,6 +7,7 @@ from qexport.quant_recipes.recipe import find_recipe
 from qexport.quantize.sensitivity import measure_sensitivities
 
 from support.checkpoints import make_model
+from support.families import remembering
 from support.pipeline import CONTEXT, kl_from_float, quantize, quiet, random_tokens
 
 WINDOWS = [random_tokens(CONTEXT, seed) for seed in range(100, 132)]
@@ -50,3 +51,10 @@ def test_every_projection_of_other_kinds_of_layer_is_measured(family, options):
     assert [len(layer) for layer in layers] == [7, 7]
     for section in (*layers, head):
         assert all(0 < costs["8-bit per channel"] < costs[PER_CHANNEL] / 50 for costs in section.values())
+
+
+@pytest.mark.slow
+def test_the_projections_of_a_delta_rule_are_measured():
+    linear = measure(remembering("qwen3_5_text")).sections[0]
+    assert linear.keys() > {"q_proj", "k_proj", "v_proj", "z_proj", "o_proj"}
+    assert all(0 < costs["8-bit per channel"] < costs[PER_CHANNEL] / 50 for costs in linear.values())

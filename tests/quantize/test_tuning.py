@@ -106,7 +106,7 @@ def test_a_run_too_short_to_judge_a_code_changes_none():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma4_text", "lfm2"])
+@pytest.mark.parametrize("family", ["gemma4_text", "lfm2", "qwen3_5_text"])
 def test_windows_side_by_side_get_the_simulations_logits(family):
     model, windows = quantize(make_model(family, **CASES[family][0]), "16a4w"), calibration_windows()[:2]
     with torch.no_grad():

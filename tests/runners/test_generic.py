@@ -11,6 +11,7 @@ from qexport.inference.session import greedy, simulated_session
 from qexport.runners.generic_emitter import GenericEmitter
 
 from support.checkpoints import make_model
+from support.families import remembering
 from support.pipeline import GENERIC, compile_file, drive, emulate, error, make_target, quantize, tiny, verify
 
 pytestmark = pytest.mark.xdist_group("lowering")
@@ -35,6 +36,10 @@ def windowed(vocabulary):
     """Mistral's window has no mask under qnn_llama_runner."""
     model = make_model("mistral", sliding_window=6, num_key_value_heads=2, vocab_size=vocabulary)
     return quantize(model, kv_bits=8, r3=True)
+
+
+def with_a_state(vocabulary):
+    return quantize(remembering("qwen3_5_text", vocab_size=vocabulary))
 
 
 @pytest.mark.slow
@@ -66,10 +71,12 @@ def test_verification_runs_the_file_and_a_twin_and_finds_a_wrong_mask(tokenizer,
 
 
 @pytest.mark.slow
-def test_executorchs_runner_answers_stops_and_starts_anew(tokenizer, tmp_path):
-    model = windowed(len(tokenizer.inner))
-    target = make_target(model, shards=(1, 1), **GENERIC)
-    session = emulate(model, tmp_path, shards=(1, 1), **GENERIC)
+@pytest.mark.parametrize("make", [windowed, with_a_state])
+def test_executorchs_runner_answers_stops_and_starts_anew(make, tokenizer, tmp_path):
+    model = make(len(tokenizer.inner))
+    shards = (1, len(model.wiring.layers) - 1)
+    target = make_target(model, shards=shards, **GENERIC)
+    session = emulate(model, tmp_path, shards=shards, **GENERIC)
     assert error(drive(session), drive(simulated_session(model))) < 0.05
 
     prompts = ["the river stone carries light over seven quiet hills", "why not wait for rain"]

@@ -156,9 +156,9 @@ CASES = {
 }
 
 
-def remembering(family):
+def remembering(family, **options):
     """Random weights forget within a few tokens. Here one head remembers for ten and one for hundreds."""
-    model = make_model(family, **CASES[family][0])
+    model = make_model(family, **CASES[family][0] | options)
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data = torch.tensor([-2.0, -6.0])
