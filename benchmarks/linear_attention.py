@@ -41,6 +41,7 @@ def train_tokenizer(text):
 
 def train(text, folder):
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)  # decays give many, and they are slow
     tokenizer = train_tokenizer(text)
     tokens = torch.tensor(tokenizer.encode(text))
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **SHAPE), dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Checkpoints with random weights in the shapes of models that are gated on the Hub, and SmolLM2's tokenizer."""
+"""Checkpoints with random weights in the shapes of models that CI cannot download, and SmolLM2's tokenizer."""
 
 import multiprocessing
 
@@ -22,6 +22,27 @@ GEMMA_3_1B = {
     "num_key_value_heads": 1,
     "head_dim": 256,
     "sliding_window": 512,
+}
+QWEN_3_5_0_8B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_value_heads": 16,
+}
+LFM2_350M = {
+    "model_type": "lfm2",
+    "vocab_size": 65_536,
+    "hidden_size": 1024,
+    "block_ff_dim": 6656,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "full_attn_idxs": [2, 5, 8, 10, 12, 14],
 }
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
