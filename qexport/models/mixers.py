@@ -4,7 +4,7 @@ The projections go by the names of attention's, which recipes and folds know.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -122,7 +122,7 @@ class GatedDeltaNet(nn.Module):
         rows = torch.cat([cache.history, new], 2).squeeze(1)
         queries, keys, values = (
             nn.functional.silu(_convolved(part(rows), taps, tokens))
-            for part, taps in zip(self.in_proj.values(), self.taps, strict=True)
+            for part, taps in zip(self.in_proj.values(), cast(Any, self.taps), strict=True)
         )
         strengths, steps = self.strength_proj(hidden_states).sigmoid(), self.decay_proj(hidden_states)
         written = zip(_heads(values, self.value_size), _heads(strengths, 1), self.gains_in, strict=True)

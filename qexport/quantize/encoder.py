@@ -65,7 +65,7 @@ def quantize_encoder(
         section = folded_section(tower, name, recipe=recipe)
         parts = ((stored_name(key), part) for key, part in section.named_modules() if isinstance(part, Projection))
         weights = {key: round_weight(part.matrix, bits) for key, part in parts}
-        graph, result = graphs.with_constants(type(section), name, section, weights)
+        graph, result = graphs.with_constants(type(section).__name__, name, section, weights)
         operands, ranges = exact_operands(result, "cpu"), Ranges(name, graph.origins)
         run = partial(graph.run, operands=operands, visit=ranges.observe)
         states = [outputs[0] for outputs in in_threads(run, [(own,) for own in states])]

@@ -18,6 +18,7 @@ from qexport.runners.records import (
     PROGRAM,
     FileSettings,
     Mode,
+    RunnerLayout,
     RunnerSetup,
     runner_temperature,
 )
@@ -35,7 +36,7 @@ EVICTS_FROM = "1.2"
 
 
 class QnnTextRunner(Runner):
-    layout = "qnn"
+    layout: RunnerLayout = "qnn"
     program = "qnn_llama_runner"
     page = "qnn_text.md.jinja"
     android = AndroidModule(model_type=4, adds_bos=True, restarts=False)

@@ -49,7 +49,7 @@ def check_state(model: QuantizedModel, target: Target, tokens: list[int], folder
         actual = rule.converse(operands)
         again = rule.converse([part[:, :, :NEXT_TOKENS] for part in operands])
     exact = _in_float64(log_rates, *operands)
-    simulated = rounded_recurrence(*operands, log_rates, torch.zeros(rule.state["matrix"].shape)).outputs
+    simulated = rounded_recurrence(*[*operands, log_rates, torch.zeros(rule.state["matrix"].shape)]).outputs
     parts = [(actual, own, "") for own in torch.arange(len(tokens)).chunk(PARTS)]
     judged = []
     for outputs, own, when in [*parts, (again, torch.arange(NEXT_TOKENS), " of a second conversation")]:

@@ -60,8 +60,8 @@ class Sight:
         assert self.vision and manifest.pictures
         if self.backend == "float":
             whole, _ = load_whole(manifest.model, manifest.model.adapter)
-            pixels = ImageProcessor(manifest.model.folder(), self.vision)(self.pictures)["pixel_values"]
-            return torch.cat([*whole.get_image_features(pixels, return_dict=True).pooler_output])
+            batch = ImageProcessor(manifest.model.folder(), self.vision)(self.pictures)["pixel_values"]
+            return torch.cat([*whole.get_image_features(batch, return_dict=True).pooler_output])
         pixels = [torch.from_numpy(pixels_of(picture, manifest.pictures.format)) for picture in self.pictures]
         if self.backend == "emulator" and isinstance(manifest, Manifest):
             from qexport.worker.emulation import encoded  # the others need no ExecuTorch
