@@ -29,7 +29,6 @@ ROWS = {
     "auto-120MB": ({"recipe": "auto", "max_size": "120MB"}, {"emulator", "other texts"}),
     "auto-kl": (SIMULATED | {"recipe": "auto", "max_kl": 0.06}, {"emulator"}),
     "16a4w": (SIMULATED | {"recipe": "16a4w"}, {"emulator"}),
-    "16a4w-tuned": ({"recipe": "16a4w", "tune": 16384}, {"emulator"}),
     "16a16w": ({"recipe": "16a16w", "verify": False}, set()),
     "offline": ({"calib": None}, {"other texts"}),
     "outliers": ({"model": "outliers", "soc": "SM8450", "mode": "kv", "calib_tokens": 2048, "verify": False}, set()),

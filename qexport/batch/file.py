@@ -18,6 +18,8 @@ from qexport.quant_recipes.recipe import AUTO, built_in_recipes
 FORMAT_VERSION = 1
 MAX_JOBS = 1000
 SECTIONS = ("format_version", "defaults", "jobs")
+# Keys that a file of format 1 may have, and that are passed over.
+DROPPED = {"tune": "The batch file's `tune` is passed over: qexport does not tune. Try `recipe: auto`."}
 EXAMPLE = "{model: smollm2_135m, soc: SM8550}"
 
 Placed = tuple[Any, Place]  # a value, and where the file gives it
@@ -40,6 +42,7 @@ class BatchFile:
         self._document = read_yaml(path, "batch file")
         self._folder = path.absolute().parent
         self._mistakes: dict[str, None] = {}  # an ordered set: every cell of a matrix repeats its mistakes
+        self.warnings: set[str] = set()
 
     def requests(self) -> list[Request]:
         matrices = self._matrices()
@@ -109,6 +112,9 @@ class BatchFile:
             return None
         matrix = {}
         for key, (value, where) in self._keys(mapping, place).items():
+            if key in DROPPED:
+                self.warnings.add(DROPPED[key])
+                continue
             if value == []:
                 self._note(where, "the list is empty. Give at least one value.", key)
             is_list = isinstance(value, list)

@@ -78,7 +78,8 @@ def plan_batch(
             jobs.append(Job(name=name, batch=path.name, settings=settings, error=str(plan)))
             continue
         # Replacing is how a rerun redoes a job. `reruns.py` decides which bundles it may replace.
-        plan = plan.model_copy(update={"out": settings.out, "force": True})
+        warnings = [*plan.warnings, *batch_file.warnings]
+        plan = plan.model_copy(update={"out": settings.out, "force": True, "warnings": warnings})
         number = numbers.setdefault(_quantization_key(plan), len(numbers) + 1) if isinstance(plan, Plan) else None
         jobs.append(Job(name=name, batch=path.name, settings=settings, plan=plan, quantization=number))
     return BatchPlan(file=str(path), out=str(folder), quantizations=len(numbers), jobs=jobs)
@@ -86,7 +87,7 @@ def plan_batch(
 
 def _quantization_key(plan: Plan) -> str:
     identities = plan.text_identity(), plan.recipe_identity()
-    return digest(str(plan.source), str(plan.adapter), *identities, plan.tune, plan.device)
+    return digest(str(plan.source), str(plan.adapter), *identities, plan.device)
 
 
 def _check_inputs_stay(file: BatchFile, jobs: list[Checked], outputs: list[Path]) -> None:

@@ -132,7 +132,7 @@ class _Described(Record):
     recipe: Recipe
     mix: ChosenMix | None = None  # with `--recipe auto`
     calibration: Calibration
-    tuning: Tuning | None = None
+    tuning: Tuning | None = None  # of a model that release 0.2.0 tuned
     device: str = "cpu"  # that quantized the model
     quality: Quality | None
     answers: AnswerShares | None = None  # with `--min-exact`

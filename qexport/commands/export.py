@@ -51,7 +51,6 @@ AttentionSinks = Annotated[
 ]
 MaxKl = Annotated[float, Option(help="The highest KL from float. With auto and no size: 0.05.")]
 MaxSize = Annotated[str | None, Option(metavar="SIZE", help="The most that may go to the device: 120MB.")]
-Tune = Annotated[int | None, Option(metavar="TOKENS", help="Distil from the float model on so many.")]
 Device = Annotated[str, Option(help="cpu, cuda or auto: where to quantize and measure.")]
 Out = Annotated[str | None, Option(help="The folder to write. Default: named after the model and its settings.")]
 Force = Annotated[bool, Option("--force", help="Replace what qexport wrote there before.")]
@@ -86,7 +85,6 @@ def export(
     template_option: TemplateOption = None,
     max_perplexity: MaxPerplexity = None,
     min_exact: MinExact = None,
-    tune: Tune = None,
     device: Device = "cpu",
     out: Out = None,
     force: Force = False,
@@ -121,7 +119,6 @@ def quantize(
     template_option: TemplateOption = None,
     max_perplexity: MaxPerplexity = None,
     min_exact: MinExact = None,
-    tune: Tune = None,
     device: Device = "cpu",
     out: Out = None,
     force: Force = False,

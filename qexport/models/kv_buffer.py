@@ -99,12 +99,6 @@ def run_section(
     }
 
 
-def first_call_inputs(wiring: Wiring, name: str, tokens: int, device: str) -> dict[str, Tensor]:
-    """What a section reads besides other sections' outputs, when nothing is cached."""
-    caches = empty_caches(wiring, name, 0, device)
-    return _mask_and_past(caches, tokens, wiring.sections[name].window, device) if caches else {}
-
-
 def _mask_and_past(
     caches: list[KVBuffer], tokens: int, window: int | None, device: torch.device | str
 ) -> dict[str, Tensor]:

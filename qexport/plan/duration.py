@@ -26,7 +26,7 @@ PER_COMPILED_WEIGHT, PER_COMPILED_HEAD = 5e-8, 0.015
 PER_EMULATED_WEIGHT, PER_EMULATED_PRODUCT = 9e-8, 2.4e-9
 ANSWER_PASSES = 2 * 24
 THREAD_SHARE = 0.75  # of each further core, that quantizing turns into speed
-MIX_FACTOR, TUNING_PASSES = 2, 4
+MIX_FACTOR = 2
 FLOAT_CHECK_PICTURES, ENCODER_COMPILING, ENCODER_CHECKING = 4, 10, 70  # in passes of a picture on the host
 
 
@@ -56,9 +56,8 @@ def durations(
     """`side_by_side` is how many of the compiler's and the emulator's tasks the memory holds at once."""
     threads = 1 + THREAD_SHARE * (cores - 1)
     once = _quantizing(model, work) / threads if work.quantizes else 0
-    tuning = TUNING_PASSES * _pass(model, work.tune or 0, work.context)
     seeing = (MOST + FLOAT_CHECK_PICTURES) * _picture(model) if work.quantizes else 0
-    first = once * (MIX_FACTOR if work.chooses_mix else 1) + (tuning + seeing) / threads
+    first = once * (MIX_FACTOR if work.chooses_mix else 1) + seeing / threads
     last = _finishing(model, recipe, target, work, cores, side_by_side)
     return Durations(
         _rounded(slowness() * (STARTUP_SECONDS + first + last)), *(round(slowness() * part) for part in (once, last))

@@ -136,8 +136,6 @@ def _changes(plan: BundlePlan) -> Iterator[_Change]:
         yield _Change(f"--calib-tokens {4 * SHORT_CONTEXT}", {}, {"calib_tokens": 4 * SHORT_CONTEXT})
     if work.has_adapter:
         yield _Change("the adapter merged into the checkpoint beforehand", {}, {"has_adapter": False})
-    if work.tune:
-        yield _Change("no --tune", {}, {"tune": None})
     if work.quantizes and plan.context > SHORT_CONTEXT:
         tokens = min(work.calib_tokens, 16 * SHORT_CONTEXT)
         shorter: dict[str, object] = {"context": SHORT_CONTEXT}

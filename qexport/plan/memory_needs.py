@@ -29,13 +29,12 @@ class Workload(NamedTuple):
     eval_tokens: int
     verify: bool
     chooses_mix: bool
-    tune: int | None
     has_adapter: bool
     compiles: bool = True
 
     @classmethod
     def of_compiling(cls, context: int, verify: bool) -> "Workload":
-        return cls(context, 0, 0, verify, False, None, False)
+        return cls(context, 0, 0, verify, False, False)
 
     @property
     def quantizes(self) -> bool:
@@ -124,7 +123,7 @@ def report_bytes(model: Architecture, work: Workload) -> int:
 
 
 def quantizing_bytes(model: Architecture, work: Workload) -> int:
-    """With the stages before and after it that `auto` and `--tune` add."""
+    """With the stage before it that `auto` adds."""
     threads = min(cores(), work.calib_tokens // work.context)
     inputs = 4 * (model.mlp_width + 3 * model.width) * work.context * threads
     layer = 8 * model.layer_weights + 4 * 4 * model.mlp_width**2 + inputs + 12 * work.calib_tokens * model.width
@@ -132,8 +131,6 @@ def quantizing_bytes(model: Architecture, work: Workload) -> int:
     peaks = [layer + _table(model), head, model.weights + _table(model)]  # the last as the sections are joined
     if work.chooses_mix:  # the float head, and every layer's input
         peaks.append(max(layer, 8 * _table(model)) + 4 * work.calib_tokens * model.width * model.layers)
-    if work.tune:  # all integers, and a window's logits with their gradients
-        peaks.append(layer + model.weights + _table(model) + 8 * 4 * min(work.context, 1024) * model.vocabulary)
     return 8 * FORK_BYTES + _merged_bytes(model, work) + max(peaks)
 
 

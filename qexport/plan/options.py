@@ -17,7 +17,6 @@ from qexport.runners.table import RUNNERS
 
 MIN_CONTEXT, MAX_CONTEXT = 16, 32_768
 MAX_TEXT_TOKENS = 262_144
-MAX_TUNING_TOKENS = 100_000_000
 MAX_KL = 0.25
 AUTO_MAX_KL = 0.05
 
@@ -33,7 +32,7 @@ REFUSED = {
     "quantize": ("shards", "runtime", "emulator", "attention_sinks"),
     "compile": (
         *("recipe", "context", "calib", "calib_tokens", "eval_text", "eval_tokens"),
-        *("revision", "adapter", "max_kl", "tune", "device", "images"),
+        *("revision", "adapter", "max_kl", "device", "images"),
         *("system", "tools", "template_option", "max_perplexity", "min_exact"),
     ),
 }
@@ -69,7 +68,6 @@ class ExportOptions(Settings):
     verify: bool = True
     max_kl: float = Field(MAX_KL, gt=0)
     max_size: Size | None = None  # bytes of all that goes to the device
-    tune: int | None = Field(None, ge=1, le=MAX_TUNING_TOKENS)
     device: Device = "cpu"
     # The user's own text, which no summary may hold.
     system: str | None = Field(None, exclude=True, repr=False)

@@ -70,7 +70,6 @@ class Plan(BundlePlan):
     picture_identity: list[str] = []
     processor_identity: str | None = None
     max_kl: float
-    tune: int | None = None  # tokens to distil on
     device: str = "cpu"
     max_perplexity: float | None = None
     min_exact: float | None = None
@@ -88,7 +87,7 @@ class Plan(BundlePlan):
     @property
     def workload(self) -> Workload:
         sizes = self.context, self.calib_tokens, self.eval_tokens
-        return Workload(*sizes, self.verify, self.chooses_mix, self.tune, self.adapter is not None, self.compiles)
+        return Workload(*sizes, self.verify, self.chooses_mix, self.adapter is not None, self.compiles)
 
     @property
     def calib_data(self) -> str | None:

@@ -133,7 +133,7 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
     tokens = options.calib_tokens or _default_tokens(architecture, recipe, chooses_mix)
     tokens = -(-tokens // options.context) * options.context  # whole windows, so that late positions are reached
     sizes, compiles = (options.context, tokens, options.eval_tokens), options.command != "quantize"
-    work = Workload(*sizes, options.verify, chooses_mix, options.tune, bool(model.adapter), compiles)
+    work = Workload(*sizes, options.verify, chooses_mix, bool(model.adapter), compiles)
     estimates = estimate(architecture, recipe, target, work)
     download = download_bytes(architecture, estimates.file_bytes)
     if options.max_size is not None and is_over_budget(options.max_size, download):
@@ -157,7 +157,6 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
                 "verify",
                 "max_kl",
                 "max_size",
-                "tune",
                 "device",
                 "force",
             }

@@ -56,7 +56,7 @@ def choose_mix(
         trial = with_mix(plan, mix.recipe)
         if real_bytes is None:
             return trial.estimates.file_bytes, trial.estimates.file_bytes
-        quantized, _ = finished_quantization(stages, trial, checkpoint, corpus)
+        quantized = finished_quantization(stages, trial, checkpoint, corpus)
         return trial.estimates.file_bytes, real_bytes(trial, quantized.folder / QUANTIZED)
 
     def kl(mix: Mix) -> tuple[float, float]:
@@ -64,7 +64,7 @@ def choose_mix(
             stages.warnings.append("With --no-verify the mix's KL is only predicted, so --max-kl may be missed.")
             return mix.predicted_kl, 0.0
         trial = with_mix(plan, mix.recipe)
-        quantized, _ = finished_quantization(stages, trial, checkpoint, corpus)
+        quantized = finished_quantization(stages, trial, checkpoint, corpus)
         return mix.predicted_kl, stages.result_of(measuring(stages, trial, checkpoint, quantized, corpus)).quality.kl
 
     if plan.max_size is None:

@@ -106,7 +106,7 @@ class FirstHalf:
         self.encoder = self.quantize_encoder() if self.plan.images else None
         if self.plan.chooses_mix:
             self.plan, self._mix = choose_mix(stages, self.plan, checkpoint, corpus, tokenizer_bytes, file_bytes)
-        self.entry, self._tuning = finished_quantization(stages, self.plan, checkpoint, corpus)
+        self.entry = finished_quantization(stages, self.plan, checkpoint, corpus)
         self.weights, self._calibration = self.entry.folder / QUANTIZED, corpus.calibration
         stages.listener = partial(_send_as_quantized, stages.listener)
         self._warnings += stages.warnings[earlier:] + widened_projections(self.plan, self.entry)
@@ -140,7 +140,6 @@ class FirstHalf:
             recipe=plan.recipe_details,
             mix=self._mix,
             calibration=self._calibration,
-            tuning=self._tuning,
             device=plan.device,
             stop_tokens=self.stop_tokens,
             quality=quality,

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from functools import partial
 
-from qexport.bundle.manifest import QUANTIZED, Tuning
-from qexport.checkpoints.placement import free_gpu_bytes, placed
-from qexport.data.calibration import GRADIENT_WINDOW, Corpus
-from qexport.events import QUANTIZE, Advance, Listener, Notice, Progress, Reporter
+from qexport.bundle.manifest import QUANTIZED
+from qexport.data.calibration import Corpus
+from qexport.events import QUANTIZE, Advance, Progress
 from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
 from qexport.host.stages import Stages
@@ -14,19 +13,12 @@ from qexport.models.sections import Decoder
 from qexport.models.wiring import layer_index
 from qexport.plan.plan import Plan
 from qexport.quantize.checkpoint import Checkpoint
-from qexport.quantize.gpu_budget import GpuBudget, budget_within, bytes_to_move_codes
 from qexport.quantize.picture_stage import QuantizedEncoder, quantized_encoder
 from qexport.quantize.quantizer import prepared_for_rounding, quantize_model
-from qexport.quantize.student import movable_codes
-from qexport.quantize.text_stage import held_out_set
-from qexport.quantize.tuning import HELD_OUT_TOKENS, Tuner
-from qexport.quantized.model import QuantizedModel, read_header
+from qexport.quantized.model import read_header
 
 
-def finished_quantization(
-    stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus
-) -> tuple[Entry, Tuning | None]:
-    """The entry with the model to compile: tuned, if that was asked for and helped."""
+def finished_quantization(stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus) -> Entry:
     encoder = quantized_encoder(stages, plan, checkpoint) if plan.images else None
     identity = plan.quantization_identity(checkpoint.identity)
     rounded = stages.entry("quantized", identity, corpus.windows, encoder and encoder.entry.key)
@@ -35,12 +27,7 @@ def finished_quantization(
             stages.listener(Progress(QUANTIZE, finished=True, cached=True))
         else:
             stages.run(QUANTIZE, partial(_quantize, plan, checkpoint, corpus, rounded, encoder=encoder), plan.device)
-    if not plan.tune:
-        return rounded, None
-    tuned = stages.entry("tuned", rounded.key, plan.tune, corpus.model_dump(exclude={"windows"}))
-    work = partial(_tune, plan, checkpoint, corpus, rounded, tuned)
-    tuning = stages.result_of(stages.pending("Tune", tuned, Tuning, work, needs=QUANTIZED, device=plan.device))
-    return tuned if tuning.kept else rounded, tuning
+    return rounded
 
 
 def _quantize(
@@ -59,28 +46,6 @@ def _quantize(
         decoder = checkpoint.checked_decoder(plan.context, partial(prepared_for_rounding, recipe=recipe))
     pictures = encoder.windows(plan.context) if encoder else None
     quantize_model(decoder, corpus.windows, recipe, entry, advance, plan.device, checkpoint.check_unchanged, pictures)
-
-
-def _tune(
-    plan: Plan, checkpoint: Checkpoint, corpus: Corpus, rounded: Entry, tuned: Entry, reporter: Reporter
-) -> Tuning:
-    assert plan.tune
-    teacher = placed(checkpoint.float_model(), plan.device)
-    unseen = held_out_set(plan.model_copy(update={"eval_tokens": HELD_OUT_TOKENS}), corpus, checkpoint.tokenizer())
-    model = QuantizedModel(rounded.folder / QUANTIZED)
-    tuner = Tuner(model, teacher, plan.device, _gpu_budget(plan, model, reporter.listener))
-    return tuner.tune(corpus.windows, unseen.passages, plan.tune, tuned, reporter, checkpoint.check_unchanged)
-
-
-def _gpu_budget(plan: Plan, model: QuantizedModel, listener: Listener) -> GpuBudget:
-    if plan.device == "cpu":
-        return GpuBudget()
-    free, sizes = free_gpu_bytes(), (plan.architecture, movable_codes(model), min(plan.context, GRADIENT_WINDOW))
-    budget = budget_within(free, *sizes)
-    if sizes[1] and not budget.moves_codes:
-        needed = f"{bytes_to_move_codes(*sizes) / 1e9:.1f} GB of the GPU, which has {free / 1e9:.1f} GB free"
-        listener(Notice(f"Only scales are tuned: to move the codes too would take {needed}."))
-    return budget
 
 
 def widened_projections(plan: Plan, quantized: Entry) -> list[str]:

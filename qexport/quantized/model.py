@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -74,10 +74,6 @@ class QuantizedSection:
 
     def value(self, name: str) -> Tensor:
         return self.constants[name] if name in self.constants else self.weights[name].dequantize()
-
-    def to(self, device: str) -> Self:
-        weights = {key: weight.to(device) for key, weight in self.weights.items()}
-        return replace(self, weights=weights, constants={key: part.to(device) for key, part in self.constants.items()})
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         """As the file holds them."""

@@ -364,3 +364,9 @@ def test_a_budget_that_nothing_fits_names_its_job(write):
 def test_the_command_line_imports_neither_torch_nor_ray():
     code = "import sys, qexport.commands.dispatch; print({'torch', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_file_that_asks_for_tuning_gives_the_plain_jobs_and_says_so(checkpoint, tmp_path):
+    (tmp_path / "batch.yaml").write_text(f"jobs: [{{model: '{checkpoint}', soc: SM8550, Tune: [500, 1000]}}]")
+    (job,) = qexport.plan_batch(tmp_path / "batch.yaml", tmp_path / "out").jobs
+    assert "`tune` is passed over" in job.plan.warnings[-1]

@@ -70,7 +70,7 @@ def test_v69_multiplies_as_exactly_as_later_chips(tmp_path):
 
 @pytest.mark.slow
 def test_the_fast_path_equals_the_whole_graph_path(tmp_path, monkeypatch):
-    # Heads in a group share their encodings, which moves some roundings. The tests of tuning bound that.
+    # Heads in a group share their encodings, which moves some roundings. The tests of the speed passes bound that.
     monkeypatch.setattr(passes, "PASSES", [one for one in passes.PASSES if one is not with_query_groups])
     model = tiny("16a4w_block")
     ranges = [model.encoding(name, "mlp.down_proj.out").span for name in ("layers.0", "layers.1")]

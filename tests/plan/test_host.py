@@ -91,4 +91,4 @@ def test_the_predicted_time_follows_the_work_and_the_cores(configured, monkeypat
         return plan_export(folder, "SM8550", **options).estimates.seconds
 
     assert seconds(8) < seconds() < seconds(1)
-    assert seconds(verify=False) < seconds() < min(seconds(calib_tokens=65_536), seconds(tune=65_536))
+    assert seconds(verify=False) < seconds() < seconds(calib_tokens=65_536)

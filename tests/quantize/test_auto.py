@@ -1,4 +1,4 @@
-"""Whole exports with a chosen mix, with tuning, and through the processes that a GPU gets."""
+"""Whole exports with a chosen mix, and through the processes that a GPU gets."""
 
 import os
 from functools import partial
@@ -22,7 +22,7 @@ WITHOUT_FORKS = """
 import pathlib, sys
 if "qexport.host.isolation" in " ".join(sys.orig_argv):
     from qexport.host import stages
-    run, fresh, on_gpu = stages._on_device, stages.run_on_gpu, ("Quantize", "Tune", "Measure quality")
+    run, fresh, on_gpu = stages._on_device, stages.run_on_gpu, ("Quantize", "Measure quality")
     stages._on_device = lambda work, to, device: run(work, to, "cuda" if to.stage in on_gpu else device)
     stages.run_on_gpu = lambda work, to: pathlib.Path(__file__).with_name(to.stage).touch() or fresh(work, to)
 """
@@ -76,16 +76,14 @@ def test_a_file_that_follows_its_prediction_by_a_third_still_comes_to_fit():
     assert 290_000 < sizes(mix)[1] <= 297_600
 
 
-def test_stages_in_fresh_processes_tune_and_measure(checkpoint, tiny_options, tmp_path, monkeypatch):
+def test_stages_in_fresh_processes_quantize_and_measure(checkpoint, tiny_options, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(WITHOUT_FORKS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    options = tiny_options | {"calib_tokens": 256, "recipe": "16a4w", "mode": "kv", "tune": 500}
+    options = tiny_options | {"calib_tokens": 256, "recipe": "16a4w", "mode": "kv"}
     events = []
-    made = qexport.export(checkpoint, "SM8550", out=tmp_path / "tuned", listener=events.append, **options)
-    assert all((tmp_path / stage).exists() for stage in ("Quantize", "Tune", "Measure quality"))
-    tuning = made.manifest.tuning
-    assert tuning.tokens == 512 and Progress("Tune", 7, 8) in events and made.manifest.verification
-    assert ("untuned model was kept" in (made.path / "README.md").read_text()) == (tuning.kl_after >= tuning.kl_before)
+    made = qexport.export(checkpoint, "SM8550", out=tmp_path / "made", listener=events.append, **options)
+    assert all((tmp_path / stage).exists() for stage in ("Quantize", "Measure quality"))
+    assert Progress("Quantize", 2, 5) in events and made.manifest.verification and made.manifest.quality.kl < 0.1
 
 
 def test_cuda_without_a_gpu_is_refused_before_any_work(checkpoint, tiny_options, tmp_path, monkeypatch):

@@ -9,14 +9,11 @@ from qexport.bundle.manifest import QUANTIZED
 from qexport.checkpoints import placement
 from qexport.checkpoints.precision import compute_in_float32
 from qexport.data.chat import Passage
-from qexport.events import Reporter, ignore
 from qexport.host.cache import Entry
 from qexport.inference.session import FloatSession
 from qexport.models.sections import Decoder
-from qexport.quantize.gpu_budget import GpuBudget
 from qexport.quantize.quantizer import quantize_model
 from qexport.quantize.sensitivity import measure_sensitivities
-from qexport.quantize.tuning import Tuner
 from qexport.quantized.model import QuantizedModel
 from qexport.quantized.simulation import Simulation
 from qexport.verify import quality, samples
@@ -49,21 +46,12 @@ def report(family, model, device):
     return quality.compare_simulation(reference, simulation, PASSAGES, "", quiet).kl, [step(prompts) for step in steps]
 
 
-def tuned(family, model, device, budget, windows=16):
-    entry, tuner = Entry("test", uuid.uuid4().hex), Tuner(model, float_model(family, device), device, budget)
-    return tuner.tune(calibration_windows(), PASSAGES[:2], windows * CONTEXT, entry, Reporter(ignore, "Tune"))
-
-
 @pytest.mark.parametrize("family", CASES)
-def test_each_family_is_rounded_measured_and_tuned_as_on_the_cpu(family):
+def test_each_family_is_rounded_and_measured_as_on_the_cpu(family):
     on_cpu, on_gpu = quantized(family, "cpu"), quantized(family, GPU)
     kl, answers = report(family, on_gpu, "cpu")
     assert kl == pytest.approx(report(family, on_cpu, "cpu")[0], rel=0.2)  # other codes, which are as good
     assert report(family, on_gpu, GPU) == (pytest.approx(kl, rel=0.01), answers)
-    expected, actual = (tuned(family, on_gpu, device, GpuBudget()) for device in ("cpu", GPU))
-    assert (actual.kl_before, actual.kl_after) == pytest.approx((expected.kl_before, expected.kl_after), rel=0.01)
-    with_codes = tuned(family, on_gpu, GPU, GpuBudget(True, 8, 1000), 8 * 160)
-    assert with_codes.changed_codes and with_codes.kept
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4_text"])
@@ -86,8 +74,7 @@ def test_sensitivities_are_the_cpus(family):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_a_float_model_that_does_not_fit_gives_the_same(family, monkeypatch):
     model = quantized(family, "cpu")
-    (kl, answers), tuning = report(family, model, GPU), tuned(family, model, GPU, GpuBudget())
+    kl, answers = report(family, model, GPU)
     monkeypatch.setattr(placement, "FREE_SHARE", 0)
     assert not any(weight.is_cuda for weight in float_model(family, GPU).parameters())
     assert report(family, model, GPU) == (pytest.approx(kl, rel=1e-3), answers)
-    assert tuned(family, model, GPU, GpuBudget()).kl_after == pytest.approx(tuning.kl_after, rel=0.01)
