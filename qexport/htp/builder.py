@@ -129,7 +129,10 @@ class GraphBuilder:
     def inner(self, port: Port, values: torch.Tensor | None = None) -> Value:
         if values is None:
             return _port(port.name, Role.QNN_TENSOR_TYPE_NATIVE, port)
-        return _port(port.name, Role.QNN_TENSOR_TYPE_STATIC, port, port.encode(values).numpy())
+        return self.static(port, port.encode(values))
+
+    def static(self, port: Port, codes: torch.Tensor) -> Value:
+        return _port(port.name, Role.QNN_TENSOR_TYPE_STATIC, port, codes.numpy())
 
     def op(self, section: str, op: Op, inputs: list[Value], outputs: list[Value]) -> None:
         wrapper = adaptor.PyQnnOpWrapper(f"{section}.{op.name}", op.package, op.type)

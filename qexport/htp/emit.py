@@ -4,12 +4,14 @@ from qexport.htp.builder import Graph, GraphBuilder, Value, Weights, template_te
 from qexport.htp.delta_layer import DELTA_RULE_OP
 from qexport.htp.delta_rule import Operands, with_decays
 from qexport.htp.ops import Ops
+from qexport.htp.packed_table import looked_up
 from qexport.htp.signature import Signature
 from qexport.htp.template import Op, Templates
 from qexport.models.delta_rule import MIXED
 from qexport.models.wiring import MASK, WINDOW_MASK, Section
 from qexport.quantized.encodings import UNIT, Encoding
-from qexport.quantized.prepared import require_same_encodings
+from qexport.quantized.model import TABLE
+from qexport.quantized.prepared import OUTPUT, require_same_encodings
 
 
 class Emitter:
@@ -60,6 +62,10 @@ class Emitter:
     def _section(self, name: str, exposed: set[str]) -> None:
         """An argument that the section ignores is never built, since QNN drops unused inputs."""
         section, wires = self.model.section(name), self.model.header.sections[name]
+        if (table := section.weights.get(TABLE)) and table.bits < 8:
+            tokens, encoding = self._value(*wires.inputs), section.encodings[OUTPUT]
+            self.values[wires.outputs[0]] = looked_up(Ops(self.builder, name), table, tokens, encoding)
+            return
         template = self.templates.methods[self.signature.method.name][wires.graph]
         require_same_encodings(template.encodings, section.encodings)
         values = {key: self._value(wire) for key, wire in zip(template.inputs, wires.inputs, strict=True) if key}

@@ -22,6 +22,10 @@ class Ops:
     def constant(self, values: Tensor, encoding: Encoding | None = None) -> Value:
         return self.builder.inner(Port(self._name("constant"), tuple(values.shape), encoding), values)
 
+    def codes(self, codes: Tensor, encoding: Encoding) -> Value:
+        """A constant that is encoded already."""
+        return self.builder.static(Port(self._name("constant"), tuple(codes.shape), encoding), codes)
+
     def filled(self, shape: Sequence[int], value: float, encoding: Encoding | None) -> Value:
         return self.constant(torch.full(tuple(shape), float(value)), encoding)
 
@@ -54,7 +58,7 @@ class Ops:
         if value.encoding == encoding:
             return value
         factor = encoding.scale / value.encoding.scale
-        return self.multiply(value, self.filled((1, 1, 1, 1), factor, Encoding(factor / 2**15, 0)), encoding)
+        return self.multiply(value, self.filled((1,) * len(value.shape), factor, Encoding(factor / 2**15, 0)), encoding)
 
     def slice(self, value: Value, axis: int, start: int, stop: int) -> Value:
         if (start, stop) == (0, value.shape[axis]):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from qexport.errors import GateError
 from qexport.htp.call_shapes import Method
+from qexport.htp.packed_table import packed, unpacked
 from qexport.htp.program import UNCHECKED
 from qexport.htp.stored_program import StoredProgram
 from qexport.quantized.encodings import QuantizedWeight
@@ -26,10 +27,12 @@ PREFIX = "tok_embedding_"  # before the name of the decoder's method
 class _Lookup(nn.Module):
     def __init__(self, table: QuantizedWeight) -> None:
         super().__init__()
-        self.codes, self.scales = nn.Buffer(table.codes.contiguous()), nn.Buffer(table.scales[:, None].contiguous())
+        self.bits, self.scales = table.bits, nn.Buffer(table.scales[:, None].contiguous())
+        self.codes = nn.Buffer(packed(table) if table.bits < 8 else table.codes.contiguous())
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return torch.embedding(self.codes, tokens).float() * torch.embedding(self.scales, tokens)
+        rows = torch.embedding(self.codes, tokens)
+        return (unpacked(rows, self.bits) if self.bits < 8 else rows.float()) * torch.embedding(self.scales, tokens)
 
 
 def write_token_table(table: QuantizedWeight, methods: Sequence[Method], path: Path) -> None:

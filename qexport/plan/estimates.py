@@ -7,7 +7,7 @@ from qexport.runners.state_rows import rows_of
 from qexport.runners.target import Target
 
 # Measured on compiled files; docs/measurements.md compares them with the results.
-BYTES_PER_ROW = 8
+BYTES_PER_ROW, BYTES_PER_PACKED_ROW = 8, 2
 BYTES_PER_BLOCK = 1
 CODE_BYTES_PER_HEAD = 10_000
 CODE_BYTES_PER_WEIGHT = 0.0025
@@ -48,16 +48,18 @@ def _layer_bytes(model: Architecture, recipe: Recipe) -> list[int]:
     ]
 
 
+def _table_bytes(model: Architecture, recipe: Recipe, width: int) -> int:
+    bits = recipe.table_bits(width)
+    return model.vocabulary * (width * bits // 8 + (BYTES_PER_PACKED_ROW if bits < 8 else BYTES_PER_ROW))
+
+
 def _embedding_bytes(model: Architecture, recipe: Recipe) -> int:
-    return matrix_bytes(model.vocabulary, model.width, WeightFormat(bits=recipe.embedding_bits))
+    return _table_bytes(model, recipe, model.width)
 
 
 def _token_input_bytes(model: Architecture, recipe: Recipe) -> list[int]:
     widths = (model.shape_of(layer).token_input for layer in range(model.layers))
-    return [
-        matrix_bytes(model.vocabulary, width, WeightFormat(bits=recipe.embedding_bits)) if width else 0
-        for width in widths
-    ]
+    return [_table_bytes(model, recipe, width) if width else 0 for width in widths]
 
 
 def _head_bytes(model: Architecture, recipe: Recipe) -> int:

@@ -11,6 +11,7 @@ from qexport.quant_recipes.socs import Soc
 
 # Sixteen bits would double a matrix to save a thousandth of KL.
 FORMATS = (EIGHT_BITS, WeightFormat(bits=4, block=16), WeightFormat(bits=4, block=32), WeightFormat(bits=4))
+EMBEDDING_BITS = (8, 6, 4)
 NOTE = "The export measures the model and then chooses the mix. Until then, the figures are those of {}."
 
 
@@ -18,6 +19,7 @@ def stand_ins(base: Recipe, soc: Soc) -> Iterator[Recipe]:
     """Plain mixes that the chip runs, from the largest to the smallest there is."""
     mixes = [built_in_recipes()[name].model_dump(include={"weights", "overrides"}) for name in ("16a8w", "16a4w_block")]
     mixes += [{"weights": form, "head": form} for form in FORMATS if form.bits == 4]
+    mixes += [mixes[-1] | {"embedding_bits": bits} for bits in EMBEDDING_BITS[1:]]
     recipes = (Recipe(**dict(base) | mix) for mix in mixes)
     return (recipe for recipe in recipes if not recipe.obstacle(soc))
 

@@ -102,7 +102,7 @@ class Recipe(Settings):
     weights: WeightFormat
     overrides: tuple[Override, ...] = ()  # the last one that covers a projection wins
     head: WeightFormat = WeightFormat(bits=8)
-    embedding_bits: Annotated[int, one_of(8, 16)] = 8
+    embedding_bits: Annotated[int, one_of(4, 6, 8, 16)] = 8
     rounding: Annotated[Literal["gptq", "nearest"], AnyCase] = "gptq"
     rotate: bool = True
     # For these three, None leaves the choice to calibration (r3) or to the chip.
@@ -120,7 +120,8 @@ class Recipe(Settings):
         for item in self.overrides:
             layers = f" in layers {', '.join(item.layers)}" if item.layers else ""
             parts.append(f"{', '.join(item.projections) or 'everything'}{layers} {item}")
-        return "; ".join([*parts, f"head {self.head}"])
+        embedding = [] if self.embedding_bits == 8 else [f"embedding {self.embedding_bits}-bit"]
+        return "; ".join([*parts, f"head {self.head}", *embedding])
 
     def as_file(self) -> str:
         """The text of a recipe file that needs no base."""
@@ -135,6 +136,10 @@ class Recipe(Settings):
         if projection in GATES:
             return WeightFormat(bits=max(8, self.weights.bits))
         return next((item for item in self.overrides[::-1] if item.covers(projection, layer, depth)), self.weights)
+
+    def table_bits(self, width: int) -> int:
+        """Of an embedding. Packed codes must fill a row's bytes."""
+        return 8 if self.embedding_bits * width % 8 else self.embedding_bits
 
     def obstacle(self, soc: Soc) -> str | None:
         """Why the chip cannot run this recipe, if it cannot."""

@@ -15,7 +15,7 @@ from qexport.files.schema import Record
 from qexport.plan.costs import work_of
 from qexport.plan.estimates import matrix_bytes, sizes_of
 from qexport.plan.speed import speed_table
-from qexport.plan.stand_in import FORMATS
+from qexport.plan.stand_in import EMBEDDING_BITS, FORMATS
 from qexport.quant_recipes.recipe import EIGHT_BITS, HEAD, Override, Recipe, Role, WeightFormat
 from qexport.quant_recipes.socs import find_soc
 from qexport.runners.target import Target
@@ -28,6 +28,7 @@ class Sensitivities(Record):
 
     sections: list[dict[str, dict[str, float]]]  # of each layer and then the head: projection -> format -> KL
     cache: float  # of an 8-bit cache
+    embedding: dict[int, float]  # by its bits
 
 
 class Mix(NamedTuple):
@@ -52,15 +53,21 @@ class MixChooser:
         """`base` has the chip's choices. Whatever was not measured stays at 8 bits."""
         self.model, self.target, self.sensitivities = model, target, sensitivities
         self.soc = find_soc(target.soc)
-        self.base = base.model_copy(update={"weights": EIGHT_BITS, "overrides": (), "head": EIGHT_BITS})
+        plain = {"weights": EIGHT_BITS, "overrides": (), "head": EIGHT_BITS, "embedding_bits": 8}
+        self.base = base.model_copy(update=plain)
 
     def closest_within(self, file_bytes: float) -> Mix:
         """The mix with the lowest KL that fits, or else the smallest."""
         copies = 1 if self.target.weight_sharing else len(self.target.methods)
-        saving = (sizes_of(self.model, self.base, self.target).file_bytes - file_bytes) / copies / 1e6
-        options = list(self._options(self.base, timed=False))
-        picks = _solve([item.kl for item in options], [item.costs for item in options], -saving)
-        return self._mix(self.base, options, picks)
+        options, found = list(self._options(self.base, timed=False)), []
+        for bits in EMBEDDING_BITS:
+            base = self.base.model_copy(update={"embedding_bits": bits})
+            saving = (sizes_of(self.model, base, self.target).file_bytes - file_bytes) / copies / 1e6
+            picks = _solve([item.kl for item in options], [item.costs for item in options], -saving)
+            mix = self._mix(base, options, picks)
+            size = sizes_of(self.model, mix.recipe, self.target).file_bytes
+            found.append((max(file_bytes + 1, size), mix.predicted_kl, mix))
+        return min(found, key=lambda candidate: candidate[:2])[2]
 
     def fastest_within(self, kl: float) -> Mix:
         """The mix with the shortest decode step under that KL, or else the closest."""
@@ -68,7 +75,7 @@ class MixChooser:
         for kv_bits in sorted({self.target.runner.fewest_cache_bits(self.model), self.soc.kv_bits}):
             base = self.base.model_copy(update={"kv_bits": kv_bits})
             options = list(self._options(base, timed=True))
-            picks = _solve([item.costs for item in options], [item.kl for item in options], kl - self._cache_kl(base))
+            picks = _solve([item.costs for item in options], [item.kl for item in options], kl - self._other_kl(base))
             mix = self._mix(base, options, picks)
             time = sum(item.costs[pick] for item, pick in zip(options, picks, strict=True))
             found.append((max(kl * (1 + GAP), mix.predicted_kl), time, mix))
@@ -105,14 +112,15 @@ class MixChooser:
             if str(form) in kl and not self.base.model_copy(update={"weights": form}).obstacle(self.soc)
         }
 
-    def _cache_kl(self, base: Recipe) -> float:
-        return self.sensitivities.cache if base.kv_bits == 8 else 0.0
+    def _other_kl(self, base: Recipe) -> float:
+        """Of all but the projections."""
+        return self.sensitivities.embedding[base.embedding_bits] + self.sensitivities.cache * (base.kv_bits == 8)
 
     def _mix(self, base: Recipe, options: list[_Options], picks: list[int]) -> Mix:
         *layers, head = (item.formats[pick] for item, pick in zip(options, picks, strict=True))
         recipe = base.model_copy(update={"overrides": tuple(_overrides(layers)), "head": head[HEAD]})
         kl = sum(float(item.kl[pick]) for item, pick in zip(options, picks, strict=True))
-        return Mix(recipe, kl + self._cache_kl(base))
+        return Mix(recipe, kl + self._other_kl(base))
 
 
 def _all_sums(choices: list[dict[WeightFormat, tuple[float, float, float]]], column: int) -> Any:

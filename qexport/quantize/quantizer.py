@@ -21,13 +21,13 @@ from qexport.models.layers import AttentionLayer, DeltaLayer, Gemma4Layer, Layer
 from qexport.models.picture_rows import PictureRows
 from qexport.models.sections import Decoder, projections, with_shared_tensors
 from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, layer_index
-from qexport.quant_recipes.recipe import HEAD, Recipe, WeightFormat
+from qexport.quant_recipes.recipe import HEAD, Recipe
 from qexport.quantize import folds
 from qexport.quantize.graphs import Graphs
 from qexport.quantize.layer_weights import round_projections
 from qexport.quantize.multipliers import fit_multipliers
 from qexport.quantize.ranges import HEADROOM, Ranges
-from qexport.quantize.rounding import round_weight
+from qexport.quantize.rounding import round_table, round_weight
 from qexport.quantize.statistics import Observation, Statistics
 from qexport.quantized.encodings import Encoding, QuantizedWeight
 from qexport.quantized.graph import FEW_TOKENS
@@ -147,7 +147,8 @@ class SectionQuantizer:
 
     def _embedding(self, name: str, tokens: Tensor) -> tuple[QuantizedSection, Stream]:
         def round_piece(piece: slice) -> tuple[QuantizedWeight, Tensor]:
-            rounded = round_weight(self.float_section(name, piece).table, WeightFormat(bits=self.recipe.embedding_bits))
+            rows = self.float_section(name, piece).table
+            rounded = round_table(rows, self.recipe.table_bits(rows.shape[1]))
             return rounded, torch.stack(rounded.dequantize().aminmax())
 
         parts, bounds = zip(*in_threads(round_piece, self.decoder.vocabulary_pieces), strict=True)

@@ -80,6 +80,16 @@ def round_to_nearest(matrix: Tensor, form: WeightFormat, importance: Tensor) -> 
     return QuantizedWeight.stacked(parts)
 
 
+def round_table(rows: Tensor, bits: int) -> QuantizedWeight:
+    """An embedding. No Hessian applies, since a row is looked up whole."""
+    if bits != 6:
+        return round_weight(rows, WeightFormat(bits=bits))
+    widest = _positive(rows.abs().amax(1, keepdim=True) / 31)
+    tried = [widest * share for share in torch.linspace(1, 0.7, 7).tolist()]
+    scales = _best(rows[:, None], tried, torch.ones_like(rows[0]), (-32, 31))
+    return QuantizedWeight((rows / scales).round_().clamp_(-32, 31).to(torch.int8), scales[:, 0], bits)
+
+
 def _weight(codes: Tensor, steps: Tensor, scales: Tensor, form: WeightFormat) -> QuantizedWeight:
     dtype = torch.int16 if form.bits == 16 else torch.int8
     return QuantizedWeight(codes.to(dtype), scales, form.bits, steps.to(torch.uint8) if form.block else None)
@@ -125,12 +135,12 @@ def _positive(scales: Tensor) -> Tensor:
     return scales.clamp(min=1e-9)
 
 
-def _best(blocks: Tensor, candidates: list[Tensor], importance: Tensor) -> Tensor:
-    """For each block, the candidate unit under which 4-bit rounding loses least."""
+def _best(blocks: Tensor, candidates: list[Tensor], importance: Tensor, limits: tuple[int, int] = (-8, 7)) -> Tensor:
+    """For each block, the candidate unit under which rounding loses least."""
     weights = importance.view(blocks.shape[1:])
     errors = []
     for unit in candidates:
-        rounded = (blocks / unit[..., None]).round_().clamp_(-8, 7).mul_(unit[..., None])
+        rounded = (blocks / unit[..., None]).round_().clamp_(*limits).mul_(unit[..., None])
         errors.append(rounded.sub_(blocks).square_().mul_(weights).sum(2))
     return torch.stack(candidates).gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 

@@ -5,6 +5,7 @@ itself draws. Rows are rounded independently, so each row's error is weighted by
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from typing import Any
@@ -20,10 +21,11 @@ from qexport.models.kv_buffer import head_call
 from qexport.models.layers import AttentionLayer
 from qexport.models.sections import Decoder, projections, with_shared_tensors
 from qexport.models.wiring import KEYS, TOKENS, VALUES, layer_index
+from qexport.plan.stand_in import EMBEDDING_BITS
 from qexport.quant_recipes.recipe import HEAD, Recipe
 from qexport.quantize.mix import Sensitivities, formats_for
 from qexport.quantize.quantizer import SectionQuantizer
-from qexport.quantize.rounding import ROWS, HessianFactor, is_too_coarse, round_to_nearest
+from qexport.quantize.rounding import ROWS, HessianFactor, is_too_coarse, round_table, round_to_nearest
 from qexport.quantize.statistics import Statistics
 
 # Rounding looks better on the text that it was fitted to, so a third of these is kept apart for the gradients.
@@ -66,11 +68,26 @@ def measure_sensitivities(
         squares = {key: sum(meter.squares[key] for meter in meters) / 2 / tokens for key in meters[0].squares}
         costs = functools.partial(_costs, projections(section), statistics, factor, squares)
         sections.append(dict(zip(factor, in_threads(costs, factor), strict=True)))
-        for store in meters[
-            0
-        ].peaks:  # an error that is uniform over one step has a twelfth of its square for a variance
+        # An error that is uniform over one step has a twelfth of its square for a variance.
+        for store in meters[0].peaks:
             cache += (max(meter.peaks[store] for meter in meters) / 127) ** 2 / 12 * float(squares[store])
-    return Sensitivities(sections=sections[::-1], cache=cache)
+    embedding = {
+        bits: _embedding_cost(quantizer, bits, streams[-apart:], gradients) / 2 / tokens for bits in EMBEDDING_BITS
+    }
+    return Sensitivities(sections=sections[::-1], cache=cache, embedding=embedding)
+
+
+def _embedding_cost(quantizer: SectionQuantizer, bits: int, streams: list[Wires], gradients: list[Wires]) -> float:
+    """A token's row has the same error wherever it occurs, so its gradients add up before they are squared."""
+    recipe, total = quantizer.recipe.model_copy(update={"embedding_bits": bits}), 0.0
+    wires = [section.outputs[0] for section in quantizer.wiring.sections.values() if section.kind == "embedding"]
+    for (stream, known), wire in itertools.product(zip(streams, gradients, strict=True), wires):
+        rows, gradient = stream[wire][0], known[wire][0].cpu()
+        errors = round_table(rows, recipe.table_bits(rows.shape[1])).dequantize() - rows
+        _, kinds = stream[TOKENS][0].unique(return_inverse=True)
+        summed = torch.zeros_like(gradient).index_add_(0, kinds, gradient)
+        total += float((summed[kinds] * gradient * errors.square()).sum())
+    return total
 
 
 def _forward(quantizer: SectionQuantizer, name: str, section: nn.Module, stream: Wires) -> None:

@@ -42,6 +42,7 @@ def _changes(recipe: Recipe, narrow: list[int]) -> list[tuple[str, dict[str, Any
     wide = {"weights": sixteen, "overrides": (), "head": sixteen, "embedding_bits": 16}
     changes: list[tuple[bool, str, dict[str, Any]]] = [
         (bool(narrow), f"8 bits in layers {', '.join(raised.layers)}", {"overrides": (*recipe.overrides, raised)}),
+        (recipe.embedding_bits == 4, "an 8-bit embedding", {"embedding_bits": 8}),
         (recipe.head.bits == 4, "an 8-bit head", {"head": EIGHT_BITS}),
         (recipe.kv_bits == 8, "a 16-bit cache", {"kv_bits": 16}),
         (any(form.bits < 16 for form in recipe.formats), "16-bit weights", wide),

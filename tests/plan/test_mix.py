@@ -24,7 +24,7 @@ class Problem:
         self.model, self.random = self.plan.architecture, random.Random(0)
         self.shapes = [*map(self.model.projections_of, range(2)), {HEAD: (self.model.vocabulary, self.model.width)}]
         sections = [{name: self._costs(columns) for name, (_, columns) in part.items()} for part in self.shapes]
-        self.measured = Sensitivities(sections=sections, cache=0.002)
+        self.measured = Sensitivities(sections=sections, cache=0.002, embedding={8: 0, 6: 0.0001, 4: 0.002})
         self.chooser = MixChooser(self.model, self.plan.only_target(), self.plan.recipe_details, self.measured)
 
     def _costs(self, columns):
@@ -33,6 +33,7 @@ class Problem:
 
     def kl(self, recipe):
         total = self.measured.cache if recipe.kv_bits == 8 else 0
+        total += self.measured.embedding[recipe.embedding_bits]
         for layer, part in enumerate(self.measured.sections):
             for name, costs in part.items():
                 form = recipe.format_of(name, layer, 2)
@@ -46,8 +47,9 @@ class Problem:
         return modelled_speed(self.model, recipe, self.plan).decode_tokens_per_second
 
     def neighbours(self, recipe):
-        """With one or two formats changed, or the cache."""
+        """With one or two formats changed, or the cache or the embedding."""
         yield recipe.model_copy(update={"kv_bits": 24 - recipe.kv_bits})
+        yield from (recipe.model_copy(update={"embedding_bits": bits}) for bits in self.measured.embedding)
         for _ in range(300):
             changes = [
                 Override.of(self.random.choice(formats_for(512)), [self.random.randrange(2)], name)

@@ -32,6 +32,7 @@ def test_it_predicts_what_each_choice_adds_to_kl():
         ),
         ({"head": {"bits": 4}}, found.sections[2]["lm_head"][PER_CHANNEL]),
         ({"kv_bits": 8}, found.cache),
+        ({"embedding_bits": 4}, found.embedding[4]),
     ]
     for changes, predicted in cases:
         added = kl_from_float(quantize(model, "16a16w", rounding="gptq", **changes), model) - floor
