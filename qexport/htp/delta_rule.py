@@ -87,7 +87,7 @@ def on_rows(ops: Ops, given: Operands, past: Rows, position: Value) -> tuple[Val
     else:
         overlaps = ops.multiply(ops.slice(scores, 2, 0, tokens), ops.multiply(between, given.strengths, SHARE), UNIT)
         updates = _solved(ops, overlaps, ops.subtract(given.values, erased, DOUBLE))
-        others = _product(ops, ops.slice(ops.multiply(own, between, UNIT), 2, 1, tokens), updates, UNIT)
+        others = ops.slice(_product(ops, ops.multiply(own, between, UNIT), updates, UNIT), 2, 1, tokens)
         # A conversation's first outputs are only some steps large, and every later token attends to them.
         first = ops.multiply(ops.slice(updates, 2, 0, 1), ops.slice(ops.slice(own, 2, 0, 1), 3, 0, 1), UNIT)
         outputs = ops.join([first, others], 2)

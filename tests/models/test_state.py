@@ -134,7 +134,7 @@ def test_a_planted_fault_exits_3(plant, family, layout, tokenizer, tmp_path, mon
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_decay_too_slight_for_one_step_shows_over_the_context(layout, tmp_path, monkeypatch):
     model, tokens = quantized(QWEN, 512), random_tokens(512)
-    target = make_target(model, **LAYOUTS[layout])
+    target = make_target(model, **{"prefill": 128} | LAYOUTS[layout])  # the default, at which QNN has other kernels
     run = check_state(model, target, tokens, tmp_path)
     assert run.error < 0.01
     monkeypatch.setattr(delta_rule, "decays_of", lambda *given, right=delta_rule.decays_of: right(*given) * 0.9990)
