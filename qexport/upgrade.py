@@ -34,6 +34,7 @@ from qexport.quantized.model import (
 from qexport.quantized.prepared import PreparedSection, trace
 
 NEUTRAL_OPERAND = {"aten.mul.Tensor": 1, "aten.div.Tensor": 1, "aten.add.Tensor": 0, "aten.sub.Tensor": 0}
+PASSES_OF_REVISION_2 = 3
 
 
 def is_newest(path: Path) -> bool:
@@ -64,7 +65,7 @@ def templates_in(folder: Path, manifest: Manifest, model: QuantizedModel) -> Tem
         return Templates.model_validate_json((folder / TEMPLATES).read_bytes())
     from qexport.htp.passes import PASSES, templates_of  # a host without ExecuTorch still opens the model
 
-    passes = PASSES if manifest.settings.graph_revision == 2 else ()
+    passes = PASSES[:PASSES_OF_REVISION_2] if manifest.settings.graph_revision == 2 else ()
     return Templates.joined(templates_of(model, method, passes) for method in manifest.settings.file_methods)
 
 

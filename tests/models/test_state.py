@@ -7,7 +7,10 @@ import torch
 
 from qexport.errors import GateError
 from qexport.htp import delta_rule
+from qexport.htp.call_shapes import Method
 from qexport.htp.ops import Ops
+from qexport.htp.passes import captured
+from qexport.htp.taps import with_taps_together
 from qexport.inference.session import simulated_session
 from qexport.models.sections import Decoder
 from qexport.runners.generic_emitter import GenericEmitter
@@ -140,3 +143,11 @@ def test_a_decay_too_slight_for_one_step_shows_over_the_context(layout, tmp_path
     monkeypatch.setattr(delta_rule, "decays_of", lambda *given, right=delta_rule.decays_of: right(*given) * 0.9990)
     with pytest.raises(GateError, match="drifts"):
         check_state(model, target, tokens, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "sums"), [(QWEN, 3), (LFM2, 1)])
+def test_a_decode_step_sums_its_taps_at_once(family, sums):
+    model, method = quantized(family), Method("step", 1, CONTEXT)
+    template = with_taps_together(captured(model, "layers.0", method))
+    assert sum(op.type == "ReduceSum" for op in template.ops) == sums
