@@ -11,6 +11,9 @@ from qexport.quant_recipes.recipe import HEAD, Recipe
 
 # Transfers and arithmetic overlap, so a layer takes a little more than the longer of the two.
 OVERLAP = 3
+# Of a delta rule, fitted at Qwen3.5-0.8B's shape: how often a step moves the bytes of a matrix or of a cache's rows,
+# and the values that a token computes for each row of a head.
+MATRIX_MOVES, ROW_MOVES, VALUES_PER_ROW = 10, 5, 19
 
 
 class Work(NamedTuple):
@@ -44,7 +47,9 @@ class Rates(Settings):
 def work_of(model: Architecture, recipe: Recipe, context: int, keeps_cache: bool) -> list[Work]:
     """Of each layer, and then of the head."""
 
-    def work(matrices: dict[str, tuple[int, int]], layer: int, cached: int = 0, scores: int = 0) -> Work:
+    def work(
+        matrices: dict[str, tuple[int, int]], layer: int, cached: int = 0, scores: int = 0, values: int = 0
+    ) -> Work:
         parts = [
             (*shape, recipe.format_of(name, layer, model.layers).fitted(shape[1])) for name, shape in matrices.items()
         ]
@@ -53,7 +58,7 @@ def work_of(model: Architecture, recipe: Recipe, context: int, keeps_cache: bool
             sum(rows * columns for rows, columns, _ in parts),
             sum(rows * columns for rows, columns, form in parts if form.block),
             scores,
-            sum(rows for rows, _, _ in parts),
+            sum(rows for rows, _, _ in parts) + values,
         )
         return Work(*(count / 1e6 for count in counts))
 
@@ -62,11 +67,10 @@ def work_of(model: Architecture, recipe: Recipe, context: int, keeps_cache: bool
         shape = model.shape_of(layer)
         cached = cache_bytes(model, layer, context, recipe, keeps_cache)
         scores = model.heads * context if shape.attends else 0
-        if shape.delta and keeps_cache:
-            cached *= 2  # the matrix is written too
-        elif shape.delta:  # keys and queries both meet every earlier key
-            scores = 2 * shape.delta.heads * context
-        layers.append(work(model.projections_of(layer), layer, cached, scores))
+        values = VALUES_PER_ROW * shape.delta.heads * context if shape.delta and not keeps_cache else 0
+        if shape.delta:
+            cached *= MATRIX_MOVES if keeps_cache else ROW_MOVES
+        layers.append(work(model.projections_of(layer), layer, cached, scores, values))
     return [*layers, work({HEAD: (model.vocabulary, model.width)}, 0)]
 
 

@@ -23,6 +23,7 @@ PER_SCORE = 1.2e-8  # of attention, with its two products
 PER_ROUNDED_WEIGHT = 1.5e-7
 PER_DEQUANTIZED_WEIGHT = 4e-9
 PER_COMPILED_WEIGHT, PER_COMPILED_HEAD = 5e-8, 0.015
+PER_RULE_HEAD_ON_ROWS, TRACE_SECONDS_PER_RULE_HEAD = 0.4, 2.5
 PER_EMULATED_WEIGHT, PER_EMULATED_PRODUCT = 9e-8, 2.4e-9
 ANSWER_PASSES = 2 * 24
 THREAD_SHARE = 0.75  # of each further core, that quantizing turns into speed
@@ -77,7 +78,8 @@ def _finishing(
     if model.vision:
         tasks.append(_picture(model) * (ENCODER_COMPILING + ENCODER_CHECKING * work.verify))
     alone = max(max(tasks), sum(tasks) / min(cores, side_by_side))
-    return TRACE_SECONDS_PER_METHOD * methods / min(methods, cores) + max(alone, (sum(tasks) + report) / cores)
+    tracing = TRACE_SECONDS_PER_METHOD + TRACE_SECONDS_PER_RULE_HEAD * max(_rule_heads(model), default=0)
+    return tracing * methods / min(methods, cores) + max(alone, (sum(tasks) + report) / cores)
 
 
 def _rounded(seconds: float) -> int:
@@ -113,7 +115,14 @@ def _report(model: Architecture, work: Workload) -> float:
 def _compiling(model: Architecture, target: Target) -> list[float]:
     """One method of each shard."""
     shards = zip(target.shards, shard_weights(model, target), strict=True)
-    return [PER_COMPILED_WEIGHT * weights + PER_COMPILED_HEAD * layers * model.heads for layers, weights in shards]
+    rules = 0 if target.runner.keeps_cache else PER_RULE_HEAD_ON_ROWS * sum(_rule_heads(model)) / model.layers
+    return [
+        PER_COMPILED_WEIGHT * weights + layers * (PER_COMPILED_HEAD * model.heads + rules) for layers, weights in shards
+    ]
+
+
+def _rule_heads(model: Architecture) -> list[int]:
+    return [shape.delta.heads for shape in model.layer_shapes if shape.delta]
 
 
 def _checking(model: Architecture, check: Check) -> float:

@@ -14,8 +14,9 @@ from qexport.quantized.prepared import Origin
 HEADROOM = 1.5
 # A hidden score this far below the lowest visible one adds nothing to a softmax: e ** -24 is 4e-11.
 SOFTMAX_REACH = 24.0
-# The HTP's GELU is wrong once a step of its input is 4 or more. This keeps it at 1.
-GELU_REACH = 2.0**15
+# The HTP's GELU is wrong once a step of its input is 4 or more. The highest input keeps it below 1. Far below zero it
+# gives a 4,000th of its input in place of nothing, which adds up over silent neurons. So inputs saturate where it is 0.
+GELU_LOWEST, GELU_HIGHEST = -4.5, 2.0**15
 # The HTP's lookup tables want these exact encodings.
 FIXED = {"sigmoid": Encoding(2.0**-16, 0), "softmax": Encoding(2.0**-16, 0), "tanh": Encoding(2.0**-15, 32768)}
 
@@ -55,7 +56,7 @@ class Ranges:
             return Encoding.symmetric(max(-low, high), bits)
         low, high = self._range(name, 1.0 if origin.op == "constant" else HEADROOM)
         if origin.feeds_gelu:
-            low, high = max(low, -GELU_REACH), min(high, GELU_REACH)
+            low, high = max(low, GELU_LOWEST), min(high, GELU_HIGHEST)
         return Encoding.spanning(low, high)
 
     def _range(self, name: str, headroom: float) -> tuple[float, float]:

@@ -41,7 +41,7 @@ class Origin:
 
     op: str  # an ATen op's name, or "input", "constant", "cache" or "masked"
     scores: str | None = None  # for "masked": the encoding of the attention scores before the mask
-    feeds_gelu: bool = False
+    feeds_gelu: bool = False  # and nothing else
 
 
 class MatMul(NamedTuple):
@@ -189,8 +189,9 @@ class _Annotator(Quantizer):
             return Origin("input")
         if _op(node) == "add" and any(_op(user) == "softmax" for user in node.users):
             return Origin("masked", scores=names[node.all_input_nodes[0]])
-        readers = (user for other, name in names.items() if name == names[node] for user in other.users)
-        return Origin(_op(node), feeds_gelu=any(_op(reader) == "gelu" for reader in readers))
+        views = {other for other, name in names.items() if name == names[node]}
+        readers = {_op(user) for view in views for user in view.users if user not in views}
+        return Origin(_op(node), feeds_gelu=readers == {"gelu"})
 
     def _spec(self, name: str) -> QuantizationSpec:
         bits = self.kv_bits if name in (KEYS, VALUES) else 16

@@ -59,3 +59,12 @@ def test_what_cannot_carry_a_state_is_refused(config, soc, options, message, fol
 
 def test_quantizing_for_an_old_chip_plans_for_the_runner_that_can_run_it(folder_of):
     assert plan_quantize(folder_of(LFM2), "SM8450").layout == "generic"
+
+
+def test_the_predicted_times_are_near_qnns_simulation_of_that_shape(folder_of):
+    """Microseconds of benchmarks/state_speed.py."""
+    folder = folder_of(QWEN)
+    generic, rows = (plan_export(folder, "SA8255", recipe="16a8w", layout=name).speed for name in ("generic", "qnn"))
+    assert 1e6 / generic.decode_tokens_per_second == pytest.approx(21_400, rel=0.15)
+    assert 1e6 / rows.decode_tokens_per_second == pytest.approx(40_000, rel=0.15)
+    assert 1e6 * rows.first_token_seconds == pytest.approx(212_500, rel=0.15)

@@ -16,7 +16,17 @@ from qexport.quant_recipes.socs import find_soc
 from qexport.quantize import multipliers, rounding
 
 from support.checkpoints import make_model
-from support.pipeline import compile_file, kl_from_float, make_target, quantize, verify
+from support.pipeline import (
+    compile_file,
+    drive,
+    emulate,
+    error,
+    float_logits,
+    kl_from_float,
+    make_target,
+    quantize,
+    verify,
+)
 
 pytestmark = pytest.mark.xdist_group("lowering")
 SOCS = ["SA8295", "SM8450", "SM8550", "SM8750"]  # V68, V69, V73 and V79
@@ -92,3 +102,12 @@ def test_any_weights_run_as_simulated(family, changes, chip_and_recipe, tokenize
         assume(not error.figures["may_be_noise"])
         raise
     assert run.largest_logit_error <= run.largest_logit_allowance
+
+
+@pytest.mark.slow
+def test_neurons_far_below_a_gelus_zero_stay_silent_on_the_htp(tmp_path):
+    model = make_model(num_hidden_layers=1, hidden_act="gelu_pytorch_tanh", mlp_bias=True)
+    mlp = model.model.layers[0].mlp
+    mlp.gate_proj.bias.data[8:], mlp.up_proj.bias.data[8:] = -100.0, 20.0
+    quantized = quantize(model, "16a16w")
+    assert error(drive(emulate(quantized, tmp_path, mode="kv", prefill=None), 5), float_logits(model, prompt=5)) < 0.01
