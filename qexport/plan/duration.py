@@ -10,7 +10,7 @@ from typing import NamedTuple
 from qexport.checkpoints.architecture import Architecture
 from qexport.data.pictures import HELD_OUT_SHARE, MOST
 from qexport.plan.emulator_runs import Check, planned_checks
-from qexport.plan.memory_needs import Workload, shard_weights
+from qexport.plan.memory_needs import Workload, rule_heads, shard_weights
 from qexport.quant_recipes.recipe import Recipe
 from qexport.runners.target import Target
 
@@ -78,7 +78,7 @@ def _finishing(
     if model.vision:
         tasks.append(_picture(model) * (ENCODER_COMPILING + ENCODER_CHECKING * work.verify))
     alone = max(max(tasks), sum(tasks) / min(cores, side_by_side))
-    tracing = TRACE_SECONDS_PER_METHOD + TRACE_SECONDS_PER_RULE_HEAD * max(_rule_heads(model), default=0)
+    tracing = TRACE_SECONDS_PER_METHOD + TRACE_SECONDS_PER_RULE_HEAD * max(rule_heads(model), default=0)
     return tracing * methods / min(methods, cores) + max(alone, (sum(tasks) + report) / cores)
 
 
@@ -115,14 +115,10 @@ def _report(model: Architecture, work: Workload) -> float:
 def _compiling(model: Architecture, target: Target) -> list[float]:
     """One method of each shard."""
     shards = zip(target.shards, shard_weights(model, target), strict=True)
-    rules = 0 if target.runner.keeps_cache else PER_RULE_HEAD_ON_ROWS * sum(_rule_heads(model)) / model.layers
+    rules = 0 if target.runner.keeps_cache else PER_RULE_HEAD_ON_ROWS * sum(rule_heads(model)) / model.layers
     return [
         PER_COMPILED_WEIGHT * weights + layers * (PER_COMPILED_HEAD * model.heads + rules) for layers, weights in shards
     ]
-
-
-def _rule_heads(model: Architecture) -> list[int]:
-    return [shape.delta.heads for shape in model.layer_shapes if shape.delta]
 
 
 def _checking(model: Architecture, check: Check) -> float:

@@ -17,6 +17,7 @@ FORK_BYTES = 150_000_000
 TOKENS_AT_ONCE = 8192  # that the quality report takes through a layer
 # For each method: a weight, a byte of the finished context, and a head of a layer.
 COMPILER_BYTES_PER_WEIGHT, COMPILER_BYTES_PER_BYTE, COMPILER_BYTES_PER_HEAD = 2.2, 2, 300_000
+COMPILER_BYTES_PER_RULE_HEAD = 3_000_000  # of a delta rule on the cache's rows
 EMULATOR_BYTES_PER_FILE_BYTE = 2.2
 ENCODER_BYTES_PER_WEIGHT = 8
 
@@ -58,13 +59,19 @@ def shard_weights(model: Architecture, target: Target) -> list[int]:
     return by_shard(weights, target.shards)
 
 
+def rule_heads(model: Architecture) -> list[int]:
+    """Of each layer with a delta rule."""
+    return [shape.delta.heads for shape in model.layer_shapes if shape.delta]
+
+
 def compiler_bytes(model: Architecture, recipe: Recipe, target: Target, methods: int) -> list[int]:
     """Of each shard. This is QNN's own need, and the floor of an export's."""
     shards = zip(shard_weights(model, target), _context_bytes(model, recipe, target, 1), target.shards, strict=True)
+    rules = 0 if target.runner.keeps_cache else COMPILER_BYTES_PER_RULE_HEAD * sum(rule_heads(model)) / model.layers
     each_method = (
         COMPILER_BYTES_PER_WEIGHT * weights
         + COMPILER_BYTES_PER_BYTE * context
-        + COMPILER_BYTES_PER_HEAD * layers * model.heads
+        + layers * (COMPILER_BYTES_PER_HEAD * model.heads + rules)
         for weights, context, layers in shards
     )
     return [FORK_BYTES + int(methods * size) for size in each_method]
