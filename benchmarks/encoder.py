@@ -24,7 +24,7 @@ SOC = "SA8255"
 
 def ours(bundle):
     from qexport.htp.compile_options import CompileOptions
-    from qexport.htp.encoder import EncoderInterface
+    from qexport.htp.encoder_interface import EncoderInterface
     from qexport.htp.lower import compile_shard
     from qexport.htp.passes import templates_of
 

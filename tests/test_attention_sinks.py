@@ -50,10 +50,10 @@ def test_deploy_pushes_it_and_takes_a_prompt_longer_than_the_context(evicting, p
 
 def test_generate_and_chat_go_on_past_the_context(evicting):
     decoding, events = talk.Decoding.checked(0, max_tokens=40, temperature=0, top_p=1), []
-    answer = talk.generate(evicting, "sim", LONG, decoding, True, ignore)
+    answer = talk.generate(evicting, "sim", LONG, decoding, True, [], ignore)
     assert len(answer.prompt_ids) > 64 and answer.ids and answer.stop_reason != "context"
     short = decoding.model_copy(update={"max_tokens": 4})
-    messages = talk.chat(evicting, "sim", talk.Conversation(messages=[]), [LONG, LONG], short, events.append)
+    messages = talk.chat(evicting, "sim", talk.Conversation(messages=[]), [LONG, LONG], short, [], events.append)
     assert len(messages) == 4 and not [event for event in events if isinstance(event, Notice) and "turn" in str(event)]
 
 

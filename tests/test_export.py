@@ -104,7 +104,7 @@ def test_the_command_prints_a_calm_summary_from_the_cache(cli, bundle, checkpoin
     assert qexport.Bundle.open(again).manifest.files == bundle.manifest.files
 
 
-@pytest.mark.parametrize(("command", "rows"), [("socs", 42), ("recipes", 4), ("models", 16)])
+@pytest.mark.parametrize(("command", "rows"), [("socs", 42), ("recipes", 4), ("models", 19)])
 def test_the_tables_print(capsys, command, rows):
     listed = json.loads(run(capsys, command, "--json").out)
     assert len(listed["names"] if command == "models" else listed) == rows

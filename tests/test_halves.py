@@ -130,6 +130,6 @@ def test_a_later_chip_shares_the_weights_of_a_model_that_was_quantized_for_an_ea
 
 def test_a_model_for_the_generic_runner_is_quantized_without_naming_it(tmp_path):
     folder = save_checkpoint(tmp_path / "lfm2", make_model("lfm2", **CASES["lfm2"][0]))
-    assert qexport.plan_quantize(folder, "SM8550").layout == "generic"
+    assert qexport.plan_quantize(folder, "SM8450").layout == "generic"
     with pytest.raises(qexport.InputError, match="--layout generic"):
-        qexport.plan_export(folder, "SM8550")
+        qexport.plan_export(folder, "SM8450")

@@ -54,7 +54,7 @@ def family_of(model_type: str) -> Family:
 
 
 class ModelTypes(Settings):
-    multimodal: dict[str, str]
+    text_models: dict[str, str]  # of the multimodal types
     untested: list[str]
     refused: dict[str, list[str]]  # by the reason
 
@@ -156,14 +156,14 @@ class Architecture(Record):
 
 
 def is_multimodal(raw: dict[str, Any]) -> bool:
-    return str(raw.get("model_type")) in model_types().multimodal
+    return str(raw.get("model_type")) in model_types().text_models
 
 
 def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
     """The language model's config, with the type and the defaults that transformers will give it."""
     text = raw
     if is_multimodal(raw) and isinstance(raw.get("text_config"), dict):
-        text = {"model_type": model_types().multimodal[raw["model_type"]]} | raw["text_config"]
+        text = {"model_type": model_types().text_models[raw["model_type"]]} | raw["text_config"]
     model_type = str(text.get("model_type"))
     if raw.get("model_type") == "mistral" and "layer_types" in raw:
         model_type = "ministral"
@@ -176,7 +176,7 @@ def _obstacle(raw: dict[str, Any], text: dict[str, Any]) -> str | None:
     model_type, types = text["model_type"], model_types()
     if raw.get("model_type") is None:
         return "has no model_type in its config, so transformers cannot tell what to build"
-    if model_type in types.multimodal:
+    if model_type in types.text_models:
         return "is a vision model with no text_config that describes its text model"
     for reason, refused in types.refused.items():
         if model_type in refused:

@@ -22,7 +22,7 @@ SPARE = re.compile(r"\.(embed_tokens|lm_head)\.(modules_to_save\.|token_adapter\
 
 
 def auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if config.model_type in model_types().multimodal else AutoModelForCausalLM
+    return AutoModelForImageTextToText if config.model_type in model_types().text_models else AutoModelForCausalLM
 
 
 def load_config(source: Source) -> Any:
@@ -50,7 +50,7 @@ def empty_model(source: Source) -> Any:
 def load_model(source: Source, adapter: Source | None = None) -> Any:
     """The float language model, with the adapter merged. It computes in float32."""
     model = _with_adapter(load_base(source.downloaded()), adapter)
-    return _ready(_text_model(model) if model.config.model_type in model_types().multimodal else model)
+    return _ready(_text_model(model) if model.config.model_type in model_types().text_models else model)
 
 
 def load_whole(source: Source, adapter: Source | None = None) -> tuple[Any, Any]:

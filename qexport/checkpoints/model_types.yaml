@@ -2,7 +2,7 @@
 # Asking transformers would import torch, so the answers are kept here; a test holds them to the installed release.
 
 # The text model inside is exported. With each is the type that a `text_config` has unless it names one.
-multimodal: {gemma3: gemma3_text, gemma4: gemma4_text, mistral3: mistral, idefics3: llama, smolvlm: llama, llava: llama,
+text_models: {gemma3: gemma3_text, gemma4: gemma4_text, mistral3: mistral, idefics3: llama, smolvlm: llama, llava: llama,
   qwen3_5: qwen3_5_text, internvl: qwen2}
 
 # A tiny one passes the float check.

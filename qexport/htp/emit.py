@@ -2,7 +2,7 @@
 
 from qexport.htp.builder import Graph, GraphBuilder, Value, Weights, template_tensor
 from qexport.htp.delta_layer import DELTA_RULE_OP
-from qexport.htp.delta_rule import Operands, with_decays
+from qexport.htp.delta_ops import Operands, with_decays
 from qexport.htp.ops import Ops
 from qexport.htp.packed_table import looked_up
 from qexport.htp.signature import Signature

@@ -1,7 +1,7 @@
 """The gated delta rule (Yang et al., arXiv:2412.06464), as one op of a stored graph.
 
 Each head keeps a matrix. A token lets it decay, reads what it holds for the token's key, and writes the difference to
-the token's value. Runners keep that state in different ways, so lowering chooses the HTP's ops (`htp/delta_rule.py`).
+the token's value. Runners keep that state in different ways, so lowering chooses the HTP's ops (`htp/delta_ops.py`).
 
 Tensors are [1, heads, tokens, size]. Queries and keys have length 1, and values are already times their strengths.
 """

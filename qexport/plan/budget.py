@@ -34,7 +34,7 @@ def is_over_budget(max_size: int, expected: int) -> bool:
 
 def over_budget(max_size: int, expected: int, chooses_mix: bool, alternatives: Sequence[Alternative]) -> InputError:
     facts = (
-        f"No mix fits the --max-size of {_size(max_size)}: the smallest, with 4 bits per channel throughout, takes "
+        f"No mix fits the --max-size of {_size(max_size)}: the smallest, with 4 bits throughout, takes "
         f"about {_size(expected)}."
         if chooses_mix
         else f"The device's files would take about {_size(expected)}, and --max-size is {_size(max_size)}."

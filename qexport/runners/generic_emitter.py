@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qexport.htp.builder import Graph, Value
-from qexport.htp.delta_rule import Operands, on_matrix
+from qexport.htp.delta_ops import Operands, on_matrix
 from qexport.htp.emit import Emitter
 from qexport.htp.signature import Port
 from qexport.htp.template import Op, Parameter, integers

@@ -3,7 +3,7 @@
 import torch
 
 from qexport.htp.builder import Graph, Value
-from qexport.htp.delta_rule import Operands, Rows, on_rows
+from qexport.htp.delta_ops import Operands, Rows, on_rows
 from qexport.htp.emit import Emitter
 from qexport.models.wiring import DELTA_KEYS, HISTORY, LOSSES, POSITIONS, UPDATES, WRITES, Section, State
 from qexport.runners.qnn_text_signature import PackedStates, QnnSignature

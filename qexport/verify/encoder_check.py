@@ -10,7 +10,7 @@ from qexport.checkpoints.vision import PictureFormat
 from qexport.data.pictures import pixels_of, probe_picture
 from qexport.errors import GateError
 from qexport.htp.emulator import Emulator
-from qexport.htp.encoder import EncoderInterface
+from qexport.htp.encoder_interface import EncoderInterface
 from qexport.models.wiring import PIXELS, ROWS
 from qexport.quantized.model import QuantizedModel
 from qexport.quantized.simulation import Simulation

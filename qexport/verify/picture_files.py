@@ -15,7 +15,7 @@ from qexport.host.cache import Entry, file_sha256
 from qexport.host.stages import Pending, Stages
 from qexport.htp.compile_options import CompileOptions
 from qexport.htp.contract import check_contract
-from qexport.htp.encoder import EncoderInterface
+from qexport.htp.encoder_interface import EncoderInterface
 from qexport.htp.lower import compile_shard, link
 from qexport.htp.passes import templates_of
 from qexport.htp.records import Compilation

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qexport.bundle.verification import StateRun
 from qexport.errors import GateError
-from qexport.htp import delta_rule
+from qexport.htp import delta_ops
 from qexport.htp.builder import Graph, GraphBuilder
 from qexport.htp.call_shapes import Method
 from qexport.htp.emulator import Emulator
@@ -35,7 +35,7 @@ from qexport.verify.distances import FEWEST_STEPS, LARGEST_ALLOWANCE, NOISE_FACT
 HEADS, PARTS, TOLERANCE = 2, 4, 0.01
 NEXT_TOKENS = 8  # of a second conversation
 OPERANDS = {"queries": UNIT, "keys": UNIT, "values": UNIT, "strengths": SHARE, "steps": Encoding.symmetric(64, 16)}
-ROWS = dict(zip(delta_rule.Rows._fields, (3, 3, 2), strict=True))  # with the axis of their slots
+ROWS = dict(zip(delta_ops.Rows._fields, (3, 3, 2), strict=True))  # with the axis of their slots
 
 
 def check_state(model: QuantizedModel, target: Target, tokens: list[int], folder: Path) -> StateRun:
@@ -141,14 +141,14 @@ class _RuleInterface(Interface):
         builder, signature = GraphBuilder(), self.signatures[method]
         ops, inputs = Ops(builder, "rule"), [builder.input(port) for port in signature.inputs]
         given, (position, *past) = (
-            delta_rule.with_decays(ops, inputs[: len(OPERANDS)], self.log_rates),
+            delta_ops.with_decays(ops, inputs[: len(OPERANDS)], self.log_rates),
             inputs[len(OPERANDS) :],
         )
         if self.on_rows:
-            outputs, rows = delta_rule.on_rows(ops, given, delta_rule.Rows(*past), position)
+            outputs, rows = delta_ops.on_rows(ops, given, delta_ops.Rows(*past), position)
             results = [outputs, *rows]
         else:
-            results = [*delta_rule.on_matrix(ops, given, past[0], position)]
+            results = [*delta_ops.on_matrix(ops, given, past[0], position)]
         for value, port in zip(results, signature.outputs, strict=True):
             ops.output(value, port)
         return builder.graph

@@ -18,7 +18,7 @@ GRANITE_4 |= {"layer_types": ["attention"] * 2, "position_embedding_type": "rope
 def test_each_of_transformers_causal_models_has_one_verdict():
     types = model_types()
     listed = [*families(), *types.untested, *(name for names in types.refused.values() for name in names)]
-    assert sorted(listed) == sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - types.multimodal.keys())
+    assert sorted(listed) == sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - types.text_models.keys())
 
 
 @pytest.mark.parametrize("model_type", model_types().untested)

@@ -46,7 +46,7 @@ def make_whole(model_type):
     return randomize(AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval())
 
 
-@pytest.mark.parametrize("model_type", model_types().multimodal)
+@pytest.mark.parametrize("model_type", model_types().text_models)
 def test_the_text_model_is_taken_out(model_type, tmp_path):
     whole = make_whole(model_type)
     plan = planned(save_checkpoint(tmp_path, whole))

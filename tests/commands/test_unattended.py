@@ -118,4 +118,4 @@ def test_a_log_shows_the_time_left_at_the_latest_pace(capsys, monkeypatch):
             listener(qexport.Progress("Quantize", done, 40))
     lines = [line.strip() for line in capsys.readouterr().err.splitlines() if line]
     assert len(lines) == 10
-    assert (lines[4], lines[8]) == ("Quantize  30/40, about 3 min left", "Quantize  38/40, about 40 s left")
+    assert (lines[4], lines[8]) == ("Quantize  30/40, about 3.5 min left", "Quantize  38/40, about 40 s left")

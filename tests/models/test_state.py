@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qexport.errors import GateError
-from qexport.htp import delta_rule
+from qexport.htp import delta_ops
 from qexport.htp.call_shapes import Method
 from qexport.htp.ops import Ops
 from qexport.htp.passes import captured
@@ -89,16 +89,16 @@ def without_reset(patch):
 
 def with_padding_in_the_state(patch):
     """The slot after the last valid one counts too."""
-    right = delta_rule._left_of_past
+    right = delta_ops._left_of_past
 
     def left_of_past(ops, losses, position):
         return right(ops, losses, ops.add(position, ops.constant(torch.ones(1, 1)), None))
 
-    patch.setattr(delta_rule, "_left_of_past", left_of_past)
+    patch.setattr(delta_ops, "_left_of_past", left_of_past)
 
 
 def with_wrong_decay(patch):
-    patch.setattr(delta_rule, "decays_of", lambda steps, rates, right=delta_rule.decays_of: right(steps, rates + 1))
+    patch.setattr(delta_ops, "decays_of", lambda steps, rates, right=delta_ops.decays_of: right(steps, rates + 1))
 
 
 def with_window_one_step_off(patch):
@@ -140,7 +140,7 @@ def test_a_decay_too_slight_for_one_step_shows_over_the_context(layout, tmp_path
     target = make_target(model, **{"prefill": 128} | LAYOUTS[layout])  # the default, at which QNN has other kernels
     run = check_state(model, target, tokens, tmp_path)
     assert run.error < 0.01
-    monkeypatch.setattr(delta_rule, "decays_of", lambda *given, right=delta_rule.decays_of: right(*given) * 0.9990)
+    monkeypatch.setattr(delta_ops, "decays_of", lambda *given, right=delta_ops.decays_of: right(*given) * 0.9990)
     with pytest.raises(GateError, match="drifts"):
         check_state(model, target, tokens, tmp_path)
 

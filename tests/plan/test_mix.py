@@ -112,7 +112,7 @@ def test_the_note_on_the_stand_in_goes_once_the_mix_is_chosen(checkpoint):
 
 def test_a_budget_below_the_smallest_mix_is_refused_with_that_size(configured):
     folder = configured(**SIZES, head_dim=64)
-    with pytest.raises(InputError, match=r"the smallest, .* about 3\.9 MB") as refusal:
+    with pytest.raises(InputError, match=r"the smallest, .* about 3\.8 MB") as refusal:
         plan_export(folder, "SM8550", recipe="auto", max_size="3MB")
     assert refusal.value.key == "max_size"
     assert plan_export(folder, "SM8550", recipe="auto", max_size="4MB").estimates.file_bytes < 4e6

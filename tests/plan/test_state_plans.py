@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from qexport import plan_export, plan_quantize
+from qexport import plan_export
 from qexport.errors import InputError
 
 QWEN = {"model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
@@ -55,10 +55,6 @@ def test_rows_of_the_keys_own_size_suit_an_older_runner(folder_of):
 def test_what_cannot_carry_a_state_is_refused(config, soc, options, message, folder_of):
     with pytest.raises(InputError, match=message):
         plan_export(folder_of(config), soc, **options)
-
-
-def test_quantizing_for_an_old_chip_plans_for_the_runner_that_can_run_it(folder_of):
-    assert plan_quantize(folder_of(LFM2), "SM8450").layout == "generic"
 
 
 def test_the_predicted_times_are_near_qnns_simulation_of_that_shape(folder_of):

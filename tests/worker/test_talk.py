@@ -106,7 +106,7 @@ def test_generate_takes_messages_and_repeats_a_seed(bundle, tmp_path, capsys):
     text = "<|im_start|>system\nwait<|im_end|>\n<|im_start|>user\nrain<|im_end|>\n<|im_start|>assistant\n"
     assert result["prompt_ids"] == Tokenizer(bundle.path).encode(text)
     again, other = (
-        talk.generate(bundle, "float", text, decoding(8, 1.5, 1, seed), False, ignore).model_dump()
+        talk.generate(bundle, "float", text, decoding(8, 1.5, 1, seed), False, [], ignore).model_dump()
         for seed in (result["seed"], result["seed"] + 1)
     )
     assert again == result and other["ids"] != result["ids"]
@@ -134,15 +134,15 @@ def test_chat_answers_each_turn_in_one_worker(bundle, capsys, monkeypatch):
     messages = json.loads(result.out)["messages"]
     assert [message["content"] for message in messages[::2]] == ["rain", "boats"] and "was left out" in result.words
     for turn in (1, 3):
-        alone = talk.generate(bundle, "float", Conversation(messages=messages[:turn]), decoding(1), True, ignore)
+        alone = talk.generate(bundle, "float", Conversation(messages=messages[:turn]), decoding(1), True, [], ignore)
         assert messages[turn] == {"role": "assistant", "content": alone.text}
 
 
 def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(bundle):
     events, start = [], Conversation(messages=[{"role": "system", "content": "wait"}])
-    transcript = talk.chat(bundle, "float", start, ["rain", "boats"], decoding(4), events.append)
+    transcript = talk.chat(bundle, "float", start, ["rain", "boats"], decoding(4), [], events.append)
     alone = talk.generate(
-        bundle, "float", Conversation(messages=[transcript[0], transcript[3]]), decoding(4), True, ignore
+        bundle, "float", Conversation(messages=[transcript[0], transcript[3]]), decoding(4), True, [], ignore
     )
     assert len(transcript) == 5 and transcript[4]["content"] == alone.text
     assert Notice("A prompt may have 48 tokens, so the oldest turns were dropped.") in events

@@ -121,7 +121,7 @@ def test_generate_streams_the_answer_of_the_report(cli, bundle):
     answer = bundle.manifest.quality.answers[0]
     result = cli("generate", bundle.path, "--prompt", answer.prompt, "--max-tokens", 24)
     assert result.stdout.split() == printable(answer.quantized_answer).split(), result.stderr
-    assert talk.generate(bundle, "float", answer.prompt, GREEDY, True, print).text == answer.float_answer
+    assert talk.generate(bundle, "float", answer.prompt, GREEDY, True, [], print).text == answer.float_answer
 
 
 @pytest.mark.slow
