@@ -157,7 +157,7 @@ def seeing(models, options, tmp_path_factory, offline_with_common_cache):
 
 @pytest.mark.slow
 def test_all_three_files_answer_as_transformers_does_with_its_processor(seeing, models, options):
-    folder, files = models["idefics3"], sorted(options["images"].iterdir())[:2]
+    folder, files = models["idefics3"], sorted(options["images"].iterdir())[2:4]
     processor = Idefics3Processor(
         Idefics3ImageProcessorPil.from_pretrained(folder, do_image_splitting=False, do_resize=False),
         AutoTokenizer.from_pretrained(folder),

@@ -46,15 +46,18 @@ class Patches(nn.Module):
         super().__init__()
         self.patch = convolution.shape[-1]
         self.projection = Projection(convolution.permute(0, 3, 1, 2).flatten(1))
-        self.offsets = nn.Buffer(blank[:, -patches:].clone())
-        self.leading = nn.Buffer(blank[:, :-patches].clone()) if blank.shape[1] > patches else None
+        self.offsets, self.leading = nn.Buffer(blank.clone()), blank.shape[1] - patches
+        if self.leading:
+            self.is_patch = nn.Buffer((torch.arange(blank.shape[1]) >= self.leading).float().view(1, -1, 1))
 
     def forward(self, hidden: Tensor) -> tuple[Tensor]:
         _, channels, side, _ = hidden.shape
         # The HTP has four axes at most, so the columns stay together while the rows are cut.
         strips = hidden.reshape(channels, side // self.patch, self.patch, side).permute(1, 3, 0, 2)
-        embedded = self.projection(strips.reshape(1, -1, channels * self.patch**2)) + self.offsets
-        return (embedded if self.leading is None else torch.cat([self.leading, embedded], 1),)
+        embedded = self.projection(strips.reshape(1, -1, channels * self.patch**2))
+        if self.leading:  # QNN rejects a join with a constant, so a zeroed patch keeps the class token's place
+            embedded = torch.cat([embedded[:, : self.leading], embedded], 1) * self.is_patch
+        return (embedded + self.offsets,)
 
 
 class TowerLayer(nn.Module):
