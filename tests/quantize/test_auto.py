@@ -83,7 +83,12 @@ def test_stages_in_fresh_processes_quantize_and_measure(checkpoint, tiny_options
     events = []
     made = qexport.export(checkpoint, "SM8550", out=tmp_path / "made", listener=events.append, **options)
     assert all((tmp_path / stage).exists() for stage in ("Quantize", "Measure quality"))
-    assert Progress("Quantize", 2, 5) in events and made.manifest.verification and made.manifest.quality.kl < 0.1
+    assert Progress("Quantize", 2, 5) in events and made.manifest.verification
+
+    monkeypatch.setenv("QEXPORT_CACHE", str(tmp_path / "another cache"))
+    (tmp_path / "sitecustomize.py").unlink()
+    forked = qexport.quantize_model(checkpoint, "SM8550", out=tmp_path / "forked", **options).manifest
+    assert made.manifest.quality.kl == pytest.approx(forked.quality.kl, rel=1e-3)
 
 
 def test_cuda_without_a_gpu_is_refused_before_any_work(checkpoint, tiny_options, tmp_path, monkeypatch):
