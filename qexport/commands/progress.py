@@ -9,6 +9,7 @@ from qexport.plan.estimates import Estimates
 # Only the latest steps count: a resumed stage passes those that are cached in no time.
 STEPS_TIMED = 8
 LOG_EVERY_SECONDS = 30
+FIRST_SHARE = 1 / 4  # of quantizing, whose first steps are tables and no layers
 
 
 class Pace:
@@ -61,7 +62,7 @@ class Countdown:
 
     def follow(self, pace: Pace, event: Progress) -> None:
         left = 0 if event.finished else pace.left
-        if event.stage != QUANTIZE or self._quantized or left is None:
+        if event.stage != QUANTIZE or self._quantized or left is None or event.done < FIRST_SHARE * event.total:
             return
         self._quantized, slower = event.finished, 1.0
         if pace.share_done_before < 1 / 2 and not event.cached:  # of a stage that was resumed late, little is known

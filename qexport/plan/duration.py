@@ -27,8 +27,8 @@ PER_RULE_HEAD_ON_ROWS, TRACE_SECONDS_PER_RULE_HEAD = 0.4, 2.5
 PER_EMULATED_WEIGHT, PER_EMULATED_PRODUCT = 9e-8, 2.4e-9
 ANSWER_PASSES = 2 * 24
 THREAD_SHARE = 0.75  # of each further core, that quantizing turns into speed
-MIX_FACTOR = 2
-FLOAT_CHECK_PICTURES, ENCODER_COMPILING, ENCODER_CHECKING = 4, 10, 70  # in passes of a picture on the host
+MIX_FACTOR, QUANTIZING_PASSES = 2, 1.5
+FLOAT_CHECK_PICTURES, ENCODER_COMPILING, ENCODER_CHECKING = 4, 10, 50  # in passes of a picture on the host
 
 
 class Durations(NamedTuple):
@@ -94,7 +94,8 @@ def _pass(model: Architecture, tokens: int, context: int) -> float:
 def _quantizing(model: Architecture, work: Workload) -> float:
     hessians = PER_PRODUCT * model.layers * work.calib_tokens * (3 * model.width**2 + model.mlp_width**2) / 2
     head = PER_PRODUCT * model.vocabulary * model.width * min(work.calib_tokens, 4 * work.context)
-    return 2 * _pass(model, work.calib_tokens, work.context) + hessians + head + PER_ROUNDED_WEIGHT * model.weights
+    passes = QUANTIZING_PASSES * _pass(model, work.calib_tokens, work.context)
+    return passes + hessians + head + PER_ROUNDED_WEIGHT * model.weights
 
 
 def _picture(model: Architecture) -> float:

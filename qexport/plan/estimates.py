@@ -11,7 +11,7 @@ BYTES_PER_ROW, BYTES_PER_PACKED_ROW = 8, 2
 BYTES_PER_BLOCK = 1
 CODE_BYTES_PER_HEAD = 10_000
 CODE_BYTES_PER_WEIGHT = 0.0025
-EVICTOR_CODE_BYTES = 180_000
+EVICTOR_CODE_BYTES, UNPACKING_CODE_BYTES = 180_000, 16_000
 ENCODER_CODE_BYTES = 100  # for each patch in each head
 
 
@@ -50,7 +50,8 @@ def _layer_bytes(model: Architecture, recipe: Recipe) -> list[int]:
 
 def _table_bytes(model: Architecture, recipe: Recipe, width: int) -> int:
     bits = recipe.table_bits(width)
-    return model.vocabulary * (width * bits // 8 + (BYTES_PER_PACKED_ROW if bits < 8 else BYTES_PER_ROW))
+    per_row, code = (BYTES_PER_PACKED_ROW, UNPACKING_CODE_BYTES) if bits < 8 else (BYTES_PER_ROW, 0)
+    return model.vocabulary * (width * bits // 8 + per_row) + code
 
 
 def _embedding_bytes(model: Architecture, recipe: Recipe) -> int:

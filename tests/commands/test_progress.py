@@ -52,3 +52,8 @@ def test_a_few_minutes_are_told_in_halves():
 def test_a_cached_quantization_takes_no_time(at):
     at(10, Progress("Quantize", finished=True, cached=True))
     assert at(10, Progress("Compile")) == "About 40 s left in all"
+
+
+def test_the_quick_first_steps_do_not_shorten_the_prediction(at):
+    at(10, Progress("Quantize", 0, 30))
+    assert at(11, Progress("Quantize", 3, 30)) == "About 59 s left in all"

@@ -17,7 +17,7 @@ from qexport.quantize.quantizer import prepared_for_rounding
 from qexport.verify.float_check import check_parity
 
 from support.checkpoints import make_model
-from support.families import CASES
+from support.families import CASES, remembering
 from support.pipeline import CONTEXT, GENERIC, drive, emulate, error, float_logits, make_recipe, quantize
 
 TOLERANCE = 0.04
@@ -54,7 +54,10 @@ QUICK = {"llama", "gemma3_text"}
 )
 def test_family_matches_transformers_on_the_emulator(family, tmp_path):
     options, ablations = CASES[family]
-    model = make_model(family, **options)
+    # A delta head that forgets at once gives next to nothing where a query is at right angles to its own key, and its
+    # norm then magnifies the rounding to 16 bits thirty times.
+    make = remembering if family == "qwen3_5_text" else make_model
+    model = make(family, **options)
     decoder = Decoder(model, CONTEXT)
     quantized = quantize(model, "16a16w")
     session = emulate(quantized, tmp_path, **GENERIC if family == "lfm2" else {})  # test_state.py has its other layout
@@ -62,7 +65,7 @@ def test_family_matches_transformers_on_the_emulator(family, tmp_path):
     logits = drive(session)
     assert error(logits, float_logits(model)) < TOLERANCE
     for ablation in ablations:
-        other = make_model(family, **options | (ablation if isinstance(ablation, dict) else {}))
+        other = make(family, **options | (ablation if isinstance(ablation, dict) else {}))
         if callable(ablation):
             ablation(other)
         assert error(logits, float_logits(other)) > 2 * TOLERANCE, ablation
