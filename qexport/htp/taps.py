@@ -12,7 +12,8 @@ def with_taps_together(layer: Template) -> Template:
     layer = layer.model_copy(deep=True)
     for total in [op for op in layer.ops if op.type == "ElementWiseAdd"]:
         products = _terms(total, layer)
-        if rows := _convolved_rows(products, layer):
+        # QNN stores rows in pairs, and fills an odd one's partner with whatever its memory held.
+        if len(products) % 2 == 0 and (rows := _convolved_rows(products, layer)):
             _sum_at_once(rows, products, total, layer)
     layer.drop_unused_ops()
     return layer

@@ -146,8 +146,8 @@ def test_a_decay_too_slight_for_one_step_shows_over_the_context(layout, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "sums"), [(QWEN, 3), (LFM2, 1)])
-def test_a_decode_step_sums_its_taps_at_once(family, sums):
+@pytest.mark.parametrize(("family", "sums"), [(QWEN, 3), (LFM2, 0)])
+def test_a_decode_step_sums_an_even_number_of_taps_at_once(family, sums):
     model, method = quantized(family), Method("step", 1, CONTEXT)
     template = with_taps_together(captured(model, "layers.0", method))
     assert sum(op.type == "ReduceSum" for op in template.ops) == sums
