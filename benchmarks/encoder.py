@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from executorch_exporter import do_without_torchtune
 
 import qexport
 from qexport.bundle.manifest import QUANTIZED_ENCODER
@@ -37,6 +38,7 @@ def ours(bundle):
 
 def peers(bundle):
     """Its own module and recipe, through its usual lowering. The weights' values do not change the cycles."""
+    do_without_torchtune()
     from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
     from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
     from executorch.backends.qualcomm.utils import utils

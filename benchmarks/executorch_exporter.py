@@ -55,14 +55,19 @@ def prepare(work, checkpoint=MODEL):
     (work / "parameters.json").write_text(json.dumps(parameters | {"rope_theta": config.rope_parameters["rope_theta"]}))
 
 
+def do_without_torchtune():
+    """The exporter imports it, and only converting a checkpoint calls it."""
+    for module in ("torchtune", "torchtune.models", "torchtune.models.convert_weights", "torchtune.training"):
+        sys.modules[module] = mock.MagicMock()
+
+
 def export(work, calibration, soc="SM8550"):
     from qexport.host import sdk
 
     sdk.activate()
     # An empty root makes it skip QNN's native Hadamard op. Its reference file and op count are made that way.
     os.environ["QNN_SDK_ROOT"] = ""
-    for module in ("torchtune", "torchtune.models", "torchtune.models.convert_weights", "torchtune.training"):
-        sys.modules[module] = mock.MagicMock()
+    do_without_torchtune()
 
     def windows(tokenizer, *_, **__):
         tokens = tokenizer.encode(

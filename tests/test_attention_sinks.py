@@ -1,5 +1,6 @@
 """A bundle with an evictor, from the command line to the phone."""
 
+import json
 import shutil
 
 import pytest
@@ -46,6 +47,14 @@ def test_deploy_pushes_it_and_takes_a_prompt_longer_than_the_context(evicting, p
     assert result.code == 0, result.err
     assert phone.files["evictor.pte"].read_bytes() == (evicting.path / "evictor.pte").read_bytes()
     assert len(phone.files["prompt.bin"].read_bytes()) > 8 * 64
+
+
+def test_a_release_has_it(evicting, tmp_path):
+    qexport.publish([evicting.path], to=tmp_path / "release")
+    files = json.loads((tmp_path / "release" / "index.json").read_text())["chips"]["SM8550"]["files"]
+    assert {file["name"]: file["sha256"] for file in files}["evictor.pte"] == evicting.manifest.files[
+        "evictor.pte"
+    ].sha256
 
 
 def test_generate_and_chat_go_on_past_the_context(evicting):

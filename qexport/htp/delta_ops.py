@@ -4,6 +4,7 @@ Calibration scales each head so that its state lies within UNIT. So no encoding 
 Element-wise ops round to the nearest step and matrix products do not, so the former do whatever is repeated.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from qexport.models.delta_rule import decays_of
 from qexport.quantized.encodings import DOUBLE, SHARE, STEPS, UNIT, Encoding
 
 REMAINDER = UNIT._replace(scale=UNIT.scale / 4)
+TILE_ROWS = 8
 SHORTFALL = 3 * 2**14  # of a product's sum of integers, on average, on V73 to V81
 
 
@@ -60,8 +62,16 @@ def on_matrix(ops: Ops, given: Operands, matrix: Value, position: Value) -> tupl
     read = ops.multiply(_product(ops, probes, matrix, UNIT), decays, UNIT)
     updates = ops.subtract(given.values, ops.multiply(ops.slice(read, 2, 0, 1), given.strengths, UNIT), UNIT)
     outputs = ops.add(ops.slice(read, 2, 1, 2), ops.multiply(updates, ops.slice(scores, 2, 1, 2), UNIT), UNIT)
-    written = ops.multiply(ops.transpose(keys, 2, 3), updates, UNIT)
-    return outputs, ops.add(ops.multiply(matrix, decays, UNIT), written, UNIT)
+    return outputs, _next_matrix(ops, matrix, decays, keys, updates)
+
+
+def _next_matrix(ops: Ops, matrix: Value, decays: Value, keys: Value, updates: Value) -> Value:
+    """With the heads as the batch and the rows in tiles, in which form QNN takes a fraction of the cycles."""
+    _, heads, rows, columns = matrix.shape
+    tiles = heads, -1, math.gcd(rows, TILE_ROWS)
+    written = ops.multiply(ops.reshape(keys, *tiles, 1), ops.reshape(updates, heads, 1, 1, columns), UNIT)
+    kept = ops.multiply(ops.reshape(matrix, *tiles, columns), ops.reshape(decays, heads, 1, 1, 1), UNIT)
+    return ops.reshape(ops.add(kept, written, UNIT), *matrix.shape)
 
 
 def on_rows(ops: Ops, given: Operands, past: Rows, position: Value) -> tuple[Value, Rows]:
