@@ -15,6 +15,7 @@ from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 
 import qexport
 from qexport.bundle.manifest import QUANTIZED, QUANTIZED_ENCODER
+from qexport.checkpoints.vision import read_vision
 from qexport.data.pictures import choose_pictures, read_picture
 from qexport.device import deploy_commands, inspect
 from qexport.errors import GateError, InputError
@@ -23,6 +24,8 @@ from qexport.host.cache import Entry
 from qexport.htp.token_table import check_token_table
 from qexport.models import tower
 from qexport.models.picture_rows import PictureRows
+from qexport.plan.costs import encoder_microseconds
+from qexport.plan.speed import speed_table
 from qexport.quantize import picture_stage
 from qexport.quantize.checkpoint import open_checkpoint
 from qexport.quantized.encodings import QuantizedWeight
@@ -237,3 +240,11 @@ def test_internvl_goes_through_both_halves_for_an_old_chip(models, options, tmp_
 def test_a_text_bundle_takes_no_picture(bundle, options):
     with pytest.raises(InputError, match="no image encoder"):
         bundle.generate("why", image=options["images"] / "0.png")
+
+
+def test_the_encoders_predicted_time_is_near_qnns_simulation():
+    """Microseconds of benchmarks/encoder.py."""
+    tower = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+    tower |= {"image_size": 512, "patch_size": 16}
+    vision = read_vision({"model_type": "idefics3", "scale_factor": 4, "vision_config": tower}, "SmolVLM-256M")
+    assert encoder_microseconds(vision, speed_table().rates["SA8255"]) == pytest.approx(50_300, rel=0.15)

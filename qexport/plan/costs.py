@@ -14,6 +14,7 @@ OVERLAP = 3
 # Of a delta rule, fitted at Qwen3.5-0.8B's shape: how often a step moves the bytes of a matrix or of a cache's rows,
 # and the values that a token computes for each row of a head.
 MATRIX_MOVES, ROW_MOVES, VALUES_PER_ROW = 10, 5, 19
+ENCODER_FACTOR = 1.8  # over a decoder's layer of the same sizes, fitted at SmolVLM-256M's shape
 
 
 class Work(NamedTuple):
@@ -84,4 +85,4 @@ def encoder_microseconds(vision: Vision, rates: Rates) -> float:
     """For a picture."""
     weights, outputs = vision.layer_weights / 1e6, (5 * vision.width + vision.mlp_width) / 1e6
     layer = Work(weights, weights, 0, vision.heads * vision.patches / 1e6, outputs)
-    return float(vision.layers * rates.microseconds(layer, vision.patches))
+    return float(ENCODER_FACTOR * vision.layers * rates.microseconds(layer, vision.patches))
