@@ -66,11 +66,13 @@ def on_matrix(ops: Ops, given: Operands, matrix: Value, position: Value) -> tupl
 
 
 def _next_matrix(ops: Ops, matrix: Value, decays: Value, keys: Value, updates: Value) -> Value:
-    """With the heads as the batch and the rows in tiles, in which form QNN takes a fraction of the cycles."""
+    """With the heads as the batch and the rows in tiles, in which form QNN takes fewer cycles."""
     _, heads, rows, columns = matrix.shape
-    tiles = heads, -1, math.gcd(rows, TILE_ROWS)
-    written = ops.multiply(ops.reshape(keys, *tiles, 1), ops.reshape(updates, heads, 1, 1, columns), UNIT)
-    kept = ops.multiply(ops.reshape(matrix, *tiles, columns), ops.reshape(decays, heads, 1, 1, 1), UNIT)
+    tile = math.gcd(rows, TILE_ROWS)
+    # QNN 2.51 miscompiles a reshape of 128 keys straight into columns.
+    keys = ops.transpose(ops.reshape(keys, heads, -1, 1, tile), 2, 3)
+    written = ops.multiply(keys, ops.reshape(updates, heads, 1, 1, columns), UNIT)
+    kept = ops.multiply(ops.reshape(matrix, heads, -1, tile, columns), ops.reshape(decays, heads, 1, 1, 1), UNIT)
     return ops.reshape(ops.add(kept, written, UNIT), *matrix.shape)
 
 

@@ -146,6 +146,12 @@ def test_a_decay_too_slight_for_one_step_shows_over_the_context(layout, tmp_path
 
 
 @pytest.mark.slow
+def test_the_rule_compiles_right_at_the_real_size_of_a_head(tmp_path):
+    model = quantize(remembering(QWEN, linear_key_head_dim=128, linear_value_head_dim=128), "16a16w")
+    assert check_state(model, make_target(model, **GENERIC), random_tokens(CONTEXT), tmp_path).error < 0.01
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "sums"), [(QWEN, 3), (LFM2, 0)])
 def test_a_decode_step_sums_an_even_number_of_taps_at_once(family, sums):
     model, method = quantized(family), Method("step", 1, CONTEXT)
