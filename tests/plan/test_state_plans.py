@@ -61,6 +61,6 @@ def test_the_predicted_times_are_near_qnns_simulation_of_that_shape(folder_of):
     """Microseconds of benchmarks/state_speed.py."""
     folder = folder_of(QWEN)
     generic, rows = (plan_export(folder, "SA8255", recipe="16a8w", layout=name).speed for name in ("generic", "qnn"))
-    assert 1e6 / generic.decode_tokens_per_second == pytest.approx(21_400, rel=0.15)
-    assert 1e6 / rows.decode_tokens_per_second == pytest.approx(40_000, rel=0.15)
-    assert 1e6 * rows.first_token_seconds == pytest.approx(212_500, rel=0.15)
+    assert 1e6 / generic.decode_tokens_per_second == pytest.approx(21_170, rel=0.15)
+    assert 1e6 / rows.decode_tokens_per_second == pytest.approx(41_640, rel=0.15)
+    assert 1e6 * rows.first_token_seconds == pytest.approx(198_300, rel=0.15)
