@@ -10,7 +10,7 @@ from typing import NamedTuple
 from qexport.checkpoints.architecture import Architecture
 from qexport.data.pictures import HELD_OUT_SHARE, MOST
 from qexport.plan.emulator_runs import Check, planned_checks
-from qexport.plan.memory_needs import Workload, rule_heads, shard_weights
+from qexport.plan.memory_needs import Workload, rule_heads, rule_heads_on_rows, shard_weights
 from qexport.quant_recipes.recipe import Recipe
 from qexport.runners.target import Target
 
@@ -116,7 +116,7 @@ def _report(model: Architecture, work: Workload) -> float:
 def _compiling(model: Architecture, target: Target) -> list[float]:
     """One method of each shard."""
     shards = zip(target.shards, shard_weights(model, target), strict=True)
-    rules = 0 if target.runner.keeps_cache else PER_RULE_HEAD_ON_ROWS * sum(rule_heads(model)) / model.layers
+    rules = PER_RULE_HEAD_ON_ROWS * rule_heads_on_rows(model, target)
     return [
         PER_COMPILED_WEIGHT * weights + layers * (PER_COMPILED_HEAD * model.heads + rules) for layers, weights in shards
     ]

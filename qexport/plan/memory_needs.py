@@ -64,10 +64,15 @@ def rule_heads(model: Architecture) -> list[int]:
     return [shape.delta.heads for shape in model.layer_shapes if shape.delta]
 
 
+def rule_heads_on_rows(model: Architecture, target: Target) -> float:
+    """For each layer, on average. A rule on a matrix that the file keeps costs the compiler little."""
+    return 0 if target.runner.keeps_cache else sum(rule_heads(model)) / model.layers
+
+
 def compiler_bytes(model: Architecture, recipe: Recipe, target: Target, methods: int) -> list[int]:
     """Of each shard. This is QNN's own need, and the floor of an export's."""
     shards = zip(shard_weights(model, target), _context_bytes(model, recipe, target, 1), target.shards, strict=True)
-    rules = 0 if target.runner.keeps_cache else COMPILER_BYTES_PER_RULE_HEAD * sum(rule_heads(model)) / model.layers
+    rules = COMPILER_BYTES_PER_RULE_HEAD * rule_heads_on_rows(model, target)
     each_method = (
         COMPILER_BYTES_PER_WEIGHT * weights
         + COMPILER_BYTES_PER_BYTE * context
