@@ -49,6 +49,11 @@ def families() -> dict[str, Family]:
     return {name: Family(**row) for name, row in read_table(Path(__file__).with_name("families.yaml")).items()}
 
 
+def can_rotate(model_type: str) -> bool:
+    """Whether a rotation of the residual stream folds into the weights."""
+    return model_type in families() and not families()[model_type].post_norms
+
+
 def family_of(model_type: str) -> Family:
     return families().get(model_type, Family())
 

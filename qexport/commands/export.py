@@ -21,7 +21,6 @@ from qexport.host.sdk import check_compiler
 from qexport.plan.host_needs import host_warnings
 from qexport.plan.options import MAX_KL
 from qexport.plan.plan import BundlePlan, Plan
-from qexport.quant_recipes.recipe import AUTO
 from qexport.worker.dry_run import dry_run_warnings
 
 Model = Annotated[str, typer.Argument(help="A short name, a Hub id, a folder or a .pth.", show_default=False)]
@@ -257,7 +256,7 @@ def _print_plan(plan: BundlePlan) -> None:
         {
             "Model": f"{plan.model} ({model.model_type}, {model.layers} layers)",
             "Target": target_line(plan, plan.htp),
-            "Recipe": f"{plan.recipe}: {recipe.description if plan.recipe == AUTO else recipe.summary}.",
+            "Recipe": f"{plan.recipe}: {recipe.description if plan.workload.chooses_mix else recipe.summary}.",
             **calibration,
             "File": f"about {size(estimates.file_bytes)}; a token reads {size(estimates.bytes_per_token)} of weights",
             "Cache": f"{plan.kv_bits}-bit, {size(estimates.cache_bytes)}",

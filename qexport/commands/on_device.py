@@ -54,6 +54,8 @@ def _inspection_rows(found: device.Inspection) -> dict[str, str]:
             f", prefill {layout.prefill}" if layout.prefill else ""
         )
         rows["Cache"] = f"{layout.kv_bits}-bit" if layout.kv_bits else "of an unknown type"
+    if found.recipe:
+        rows["Recipe"] = f"{found.recipe.name}: " + found.recipe.summary.replace("; ", "\n")
     rows["Runner"] = (
         f"{layout.program} of ExecuTorch {layout.runners}"
         if layout

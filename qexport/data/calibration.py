@@ -14,7 +14,7 @@ from qexport.tokenizer.tokenizer import Tokenizer
 HELD_OUT_TOKENS = 16_384
 HELD_OUT_SHARE = 8  # of a short text, one part in this many is held out
 TURN_TOKENS = 128
-GRADIENT_WINDOW = 1024
+GRADIENT_WINDOW = 512
 INSTRUCTIONS = (
     "Continue this text:",
     "What comes next?",
@@ -81,9 +81,9 @@ def corpus_from_text(text: str, source: Origin, name: str, tokenizer: Tokenizer,
 
 
 def short_windows(windows: list[list[int]]) -> list[list[int]]:
-    """A gradient needs a whole window's activations at once, so long ones are cut into equal pieces."""
+    """A gradient needs a whole window's activations at once, so long ones are cut. Their starts come first."""
     length = min(len(windows[0]), GRADIENT_WINDOW)
-    return [window[stop - length : stop] for window in windows for stop in range(length, len(window) + 1, length)]
+    return [window[stop - length : stop] for stop in range(length, len(windows[0]) + 1, length) for window in windows]
 
 
 def _as_chat(tokens: list[int], tokenizer: Tokenizer) -> list[int]:

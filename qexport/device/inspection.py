@@ -13,6 +13,7 @@ from qexport.files.paths import user_path
 from qexport.files.schema import Record
 from qexport.htp.pte import QNN_HTP, Program, QnnOptions, read_program
 from qexport.plan.estimates import bytes_per_token
+from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import Soc, find_soc
 from qexport.runners.layout import Layout
 from qexport.runners.releases import latest, oldest_for_versions, predates, version_tuple
@@ -32,6 +33,7 @@ class Inspection(Record):
     file_bytes: int
     bytes: dict[str, int]
     projection_bytes: int | None  # one copy of the layers' and the head's weights, estimated from a bundle's recipe
+    recipe: Recipe | None  # a bundle's, with the format of each projection
     android_obstacle: str | None  # why the stock module cannot load it as a QNN model
     checks: tuple[Check, ...] = ()
 
@@ -96,6 +98,7 @@ def _describe(path: Path, program: Program, manifest: Manifest | None) -> Inspec
         file_bytes=program.file_bytes,
         bytes=_byte_shares(program),
         projection_bytes=None if manifest is None else bytes_per_token(manifest.model.architecture, manifest.recipe),
+        recipe=manifest and manifest.recipe,
         android_obstacle=layout.android_obstacle if layout else "this is not a file for its QNN runner",
     )
 

@@ -39,6 +39,8 @@ PR_SET_PDEATHSIG = 1
 KILL_SECONDS = 5
 LOG_DRAIN_SECONDS = 5  # a process that left the worker's group may keep its output open
 MALLOC_OPTIONS = {-1: 2**26, -2: 2**26, -3: 2**25}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
+# With huge pages, fresh memory costs a tenth of the time. A user's own value wins.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # The second keeps what the first was in the caller, or ALL_GPUS if it was not set.
 VISIBLE_GPUS, USERS_GPUS, ALL_GPUS = "CUDA_VISIBLE_DEVICES", "QEXPORT_USERS_GPUS", "unset"
 
@@ -90,7 +92,7 @@ def run_in_worker(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=output,
-            env=os.environ | utf8,
+            env=HUGE_PAGES | os.environ | utf8,
             start_new_session=True,
         )
         assert worker.stdout and worker.stdin

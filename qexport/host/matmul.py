@@ -12,12 +12,27 @@ PIECE_WEIGHTS = 2**21
 # fast; on one that has not, a sixth slower.
 CPU = torch.cpu.get_capabilities()
 USE_ONEDNN = "AMD" in str(CPU.get("cpu_name")) and bool(CPU.get("avx512_f")) and torch.backends.mkldnn.is_available()
+HAS_BFLOAT16 = bool(CPU.get("avx512_bf16")) and torch.backends.mkldnn.is_available()
+
+
+def rough(matrix: Tensor) -> Tensor:
+    """For products that only feed statistics. Where the CPU has bfloat16, they take half the time or less."""
+    return matrix.bfloat16() if HAS_BFLOAT16 and matrix.is_cpu else matrix
 
 
 def linear(states: Tensor, matrix: Tensor) -> Tensor:
+    if matrix.dtype == torch.bfloat16:
+        return nn.functional.linear(states.bfloat16(), matrix).float()
     if USE_ONEDNN and states.is_cpu and not (states.requires_grad or matrix.requires_grad):
         return torch.ops.mkldnn._linear_pointwise(states, _dense(matrix), None, "none", [], "")
     return nn.functional.linear(states, matrix)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """As `left @ right`, which is what a trace records."""
+    if not torch.compiler.is_exporting() and right.shape[:-2] == (1, 1) and left.dim() == right.dim():
+        return linear(left, right[0, 0].T)
+    return left @ right
 
 
 def _dense(matrix: Tensor) -> Tensor:

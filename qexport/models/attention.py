@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
+from qexport.host.matmul import matmul
+
 IMPLEMENTATION = "qexport"
 
 
@@ -61,10 +63,10 @@ def attend(
     group = query.shape[1] // len(keys)
     outputs = []
     for index, head in enumerate(split_heads(query)):
-        scores = head @ keys[index // group]
+        scores = matmul(head, keys[index // group])
         if softcap:
             scores = scores.tanh() * softcap
-        outputs.append((scores + attention_mask).softmax(-1) @ values[index // group])
+        outputs.append(matmul((scores + attention_mask).softmax(-1), values[index // group]))
     return torch.cat(outputs, -1), None  # [1, 1, A, H * D], which the layer reshapes to [1, A, H * D]
 
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from qexport.checkpoints.precision import float_rows, let_go, look_up
 from qexport.errors import InputError
-from qexport.host.matmul import row_pieces
+from qexport.host.matmul import rough, row_pieces
 from qexport.models import query_scale
 from qexport.models.attention import IMPLEMENTATION
 from qexport.models.first_token_scale import FirstTokenScale, ScaledLayer
@@ -297,3 +297,10 @@ def with_shared_tensors(section: nn.Module) -> Any:
     """A copy for one thread's hooks."""
     tensors = (*section.parameters(), *section.buffers())
     return copy.deepcopy(section, {id(tensor): tensor for tensor in tensors})
+
+
+def with_rough_products(section: nn.Module) -> Any:
+    own = with_shared_tensors(section)
+    for projection in projections(own).values():
+        projection.weight = nn.Buffer(rough(projection.weight))
+    return own

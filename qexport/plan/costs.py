@@ -1,6 +1,6 @@
 """How long one call of a method takes on the HTP: as QNN simulates it, and in a small model of that simulation."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qexport.checkpoints.architecture import Architecture
 from qexport.checkpoints.vision import Vision
@@ -37,12 +37,14 @@ class Rates(Settings):
     score_per_token: float
     output_per_token: float
 
-    def microseconds(self, work: Work, tokens: int) -> Any:
-        """A number, or an array if the work holds arrays."""
+    def parts(self, work: Work, tokens: int) -> tuple[float, float]:
+        """The microseconds of the transfers, and of the arithmetic."""
         once = self.block_weight * work.block_weights + self.score * work.scores
         each = self.weight_per_token * work.weights + self.score_per_token * work.scores
-        arithmetic = once + tokens * (each + self.output_per_token * work.outputs)
-        return ((self.byte * work.bytes) ** OVERLAP + arithmetic**OVERLAP) ** (1 / OVERLAP)
+        return self.byte * work.bytes, once + tokens * (each + self.output_per_token * work.outputs)
+
+    def microseconds(self, work: Work, tokens: int) -> float:
+        return float(sum(part**OVERLAP for part in self.parts(work, tokens)) ** (1 / OVERLAP))
 
 
 def work_of(model: Architecture, recipe: Recipe, context: int, keeps_cache: bool) -> list[Work]:
@@ -85,4 +87,4 @@ def encoder_microseconds(vision: Vision, rates: Rates) -> float:
     """For a picture."""
     weights, outputs = vision.layer_weights / 1e6, (5 * vision.width + vision.mlp_width) / 1e6
     layer = Work(weights, weights, 0, vision.heads * vision.patches / 1e6, outputs)
-    return float(ENCODER_FACTOR * vision.layers * rates.microseconds(layer, vision.patches))
+    return ENCODER_FACTOR * vision.layers * rates.microseconds(layer, vision.patches)

@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from qexport.checkpoints.architecture import Architecture
+from qexport.checkpoints.architecture import Architecture, can_rotate
 from qexport.host.cores import cores
 from qexport.host.memory import LOGITS_AT_ONCE
 from qexport.plan.emulator_runs import Check
@@ -20,6 +20,7 @@ COMPILER_BYTES_PER_WEIGHT, COMPILER_BYTES_PER_BYTE, COMPILER_BYTES_PER_HEAD = 2.
 COMPILER_BYTES_PER_RULE_HEAD = 3_000_000  # of a delta rule on the cache's rows
 EMULATOR_BYTES_PER_FILE_BYTE = 2.2
 ENCODER_BYTES_PER_WEIGHT = 8
+WIDEST_FITTED = 1024  # fitting a rotation, and folding it in, take time by the square of the width
 
 
 class Workload(NamedTuple):
@@ -44,6 +45,14 @@ class Workload(NamedTuple):
     @property
     def measures(self) -> bool:
         return self.verify and self.quantizes
+
+
+def fits_rotation(model: Architecture, recipe: Recipe, chooses_mix: bool) -> bool:
+    """Others get the fixed one. An image encoder is rounded into that before the recipe is known."""
+    gains = chooses_mix or any(form.bits == 4 for form in recipe.formats)
+    return (
+        gains and recipe.rotate and can_rotate(model.model_type) and model.width <= WIDEST_FITTED and not model.vision
+    )
 
 
 def by_shard(sizes: list[int], shards: tuple[int, ...]) -> list[int]:

@@ -1,6 +1,7 @@
 """A checked, frozen description of one export, and the identities under which its stages are cached."""
 
 import secrets
+from typing import Literal
 
 from pydantic import Field
 
@@ -11,12 +12,15 @@ from qexport.data.reading import hub_data, public_name
 from qexport.host.cache import digest
 from qexport.host.versions import code_identity, compiler_identity
 from qexport.plan.estimates import Estimates
-from qexport.plan.memory_needs import Workload
-from qexport.plan.speed import Speed
+from qexport.plan.memory_needs import Workload, fits_rotation
+from qexport.plan.speed import Speed, rates_of
 from qexport.quant_recipes.recipe import Recipe
 from qexport.runners.target import Target
 
 UNUSED = ("out", "force", "estimates", "speed", "notes", "warnings")  # by a fingerprint
+
+# Of a measured mix: the lowest KL in `max_size`, the fastest step under `max_kl`, or the default's balance.
+Aim = Literal["size", "kl", "balance"]
 
 
 class BundlePlan(Target):
@@ -53,11 +57,11 @@ class CompilePlan(BundlePlan):
 
 
 class Plan(BundlePlan):
-    """Of an export. For its first half alone, the target is what `auto` and the estimates go by."""
+    """Of an export. For its first half alone, the target is what a mix and the estimates go by."""
 
     revision: str | None
     adapter: Adapter | None
-    chooses_mix: bool = False  # `--recipe auto`: until the export has measured the model, the details stand in
+    aim: Aim | None = None  # until the export has measured the model for it, the recipe's details stand in
     calib_file: str | None
     calib_task: str | None  # an lm-eval task or a Hub data set; with neither, the default text
     calib_tokens: int
@@ -79,6 +83,14 @@ class Plan(BundlePlan):
     @property
     def compiles(self) -> bool:
         return self.command != "quantize"
+
+    @property
+    def chooses_mix(self) -> bool:
+        return self.aim is not None
+
+    @property
+    def fits_rotation(self) -> bool:
+        return fits_rotation(self.architecture, self.recipe_details, self.chooses_mix)
 
     @property
     def source(self) -> Source:
@@ -111,7 +123,9 @@ class Plan(BundlePlan):
     def recipe_identity(self) -> str:
         """Stands for the parts of the recipe that decide the integers and encodings."""
         details = self.recipe_details.model_dump(exclude={"name", "description", "weight_sharing"})
-        return digest(None if self.chooses_mix else details)
+        if self.aim == "balance":
+            return digest(details, dict(rates_of(self.soc)))
+        return digest(None if self.aim else details)
 
     def quantization_identity(self, weights_identity: str) -> str:
         """Equal for plans that share their integers and encodings, whatever their chips and modes."""

@@ -28,12 +28,12 @@ from qexport.plan.methods import (
 )
 from qexport.plan.option_errors import Checks
 from qexport.plan.options import REFUSED, ExportOptions
-from qexport.plan.plan import Plan
+from qexport.plan.plan import Aim, Plan
 from qexport.plan.shards import with_shards
 from qexport.plan.sinks import check_sinks, sink_notes, sinks_of
 from qexport.plan.speed import modelled_speed
 from qexport.plan.texts import Texts, plan_texts
-from qexport.quant_recipes.recipe import AUTO, HEAD, Recipe, built_in_recipes, find_recipe, is_auto
+from qexport.quant_recipes.recipe import AUTO, HEAD, Recipe, built_in_recipes, find_recipe, is_auto, is_balanced
 from qexport.quant_recipes.socs import MATMUL_16_BIT_FROM, Soc, find_soc
 from qexport.runners.releases import mask_rank_of
 from qexport.runners.table import RUNNERS
@@ -125,21 +125,22 @@ def _picture_identity(folder: str | None) -> list[str]:
 
 
 def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, prefill: int | None) -> Plan:
-    soc, architecture, chooses_mix = settings.soc, model.architecture, is_auto(options.recipe)
-    if chooses_mix and options.max_size is not None:
+    soc, architecture = settings.soc, model.architecture
+    aim = _aim(options, settings, architecture, prefill)
+    if aim == "size" and options.max_size is not None:
         settings = _with_stand_in(options, options.max_size, settings, architecture, prefill)
     recipe = settings.recipe
     target = _target(options, settings, architecture, prefill)
-    tokens = options.calib_tokens or _default_tokens(architecture, recipe, chooses_mix)
+    tokens = options.calib_tokens or _default_tokens(architecture, recipe, bool(aim))
     tokens = -(-tokens // options.context) * options.context  # whole windows, so that late positions are reached
     sizes, compiles = (options.context, tokens, options.eval_tokens), options.command != "quantize"
-    work = Workload(*sizes, options.verify, chooses_mix, bool(model.adapter), compiles)
+    work = Workload(*sizes, options.verify, bool(aim), bool(model.adapter), compiles)
     estimates = estimate(architecture, recipe, target, work)
     download = download_bytes(architecture, estimates.file_bytes)
     if options.max_size is not None and is_over_budget(options.max_size, download):
         raise over_budget(options.max_size, download, False, [*_alternatives(options, settings, architecture, prefill)])
-    blocks = [] if chooses_mix else sorted(set(_block_notes(architecture, recipe)))
-    hints = [stand_in.NOTE.format(recipe.summary)] if chooses_mix else _speed_notes(architecture, recipe, target)
+    blocks = [] if aim else sorted(set(_block_notes(architecture, recipe)))
+    hints = [stand_in.note_on(aim, recipe)] if aim else _speed_notes(architecture, recipe, target)
     warnings = [
         *device_warnings(target, soc, architecture, recipe, options.runtime, estimates),
         *budget_warnings(options.max_size, download),
@@ -173,16 +174,25 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
         htp=soc.htp,
         recipe=recipe.name,
         recipe_details=recipe,
-        chooses_mix=chooses_mix,
+        aim=aim,
         kv_bits=recipe.kv_bits or soc.kv_bits,
         calib_tokens=tokens,
         out=output_for(options, model.source.location, *ending),
         estimates=estimates,
-        speed=modelled_speed(architecture, recipe, target),
+        speed=modelled_speed(architecture, stand_in.without_blocks(recipe) if aim == "balance" else recipe, target),
         notes=[*model.notes, *(target.runner.notes(target) if compiles else ()), *sink_notes(target), *blocks, *hints],
         model_notes=[*model.notes, *blocks],
         warnings=warnings,
     )
+
+
+def _aim(options: ExportOptions, settings: _Settings, model: Architecture, prefill: int | None) -> Aim | None:
+    if is_auto(options.recipe):
+        return "kl" if options.max_size is None else "size"
+    if not is_balanced(options.recipe or settings.soc.default_recipe):
+        return None
+    fits = options.max_size is None or _download(options, settings, model, prefill) <= options.max_size
+    return "balance" if fits else "size"
 
 
 def output_for(options: ExportOptions, model: str, *ending: str) -> str:
@@ -272,7 +282,8 @@ def _speed_notes(model: Architecture, recipe: Recipe, target: Target) -> Iterato
     soc, own = find_soc(target.soc), modelled_speed(model, recipe, target).decode_tokens_per_second
     for name in _legal_recipes(soc):
         other = _recipe_for(soc, name)
-        if (gain := modelled_speed(model, other, target).decode_tokens_per_second / own - 1) > NOTABLE_GAIN:
+        timed = stand_in.without_blocks(other) if is_balanced(name) else other
+        if (gain := modelled_speed(model, timed, target).decode_tokens_per_second / own - 1) > NOTABLE_GAIN:
             yield f"--recipe {name} is predicted to decode {gain:.0%} faster: {other.description}."
 
 
@@ -304,7 +315,8 @@ def _check_verified(verify: bool, model: Architecture) -> None:
 
 
 def _recipe_for(soc: Soc, name: str | None) -> Recipe:
-    recipe = find_recipe(name or soc.default_recipe)
+    recipe = find_recipe(name := name or soc.default_recipe)
+    recipe = stand_in.with_smaller_embedding(recipe) if is_balanced(name) else recipe
     if obstacle := recipe.obstacle(soc):
         raise InputError(
             f"{soc.name} (HTP V{soc.htp}) cannot run the recipe {recipe.name}: {obstacle}. "

@@ -64,9 +64,13 @@ def speed_table() -> SpeedTable:
     return SpeedTable(**read_table(Path(__file__).with_name("speed.yaml")))
 
 
+def rates_of(soc: str) -> Rates:
+    return speed_table().rates[speed_table().row_of(soc).rates]
+
+
 def modelled_speed(model: Architecture, recipe: Recipe, target: Target) -> Speed:
     row = speed_table().row_of(target.soc)
-    rates, costs = speed_table().rates[row.rates], {}
+    rates, costs = rates_of(target.soc), {}
     for method in target.file_methods:
         time = call_microseconds(model, recipe, method, rates, target.runner.keeps_cache) / row.factor
         costs[method.name] = CallCost(

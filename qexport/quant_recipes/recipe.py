@@ -27,6 +27,7 @@ BLOCK_INPUTS_MULTIPLE = 32
 HEAD = "lm_head"
 GATES = ("strength_proj", "decay_proj")  # of a delta rule: a row for each head, whose errors add up over time
 AUTO = "auto"  # in place of a recipe's name: measure the model, and choose the formats
+BALANCED = "16a4w_block"  # asked for by name, its formats only set the size and the speed of a measured mix
 LAYER_RANGE = re.compile(r"(\d{1,4})(?:\s*-\s*(\d{1,4}))?|last\s+(\d{1,4})")
 
 Role = Literal["q_proj", "k_proj", "v_proj", "z_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -160,6 +161,10 @@ def built_in_recipes() -> dict[str, Recipe]:
 
 def is_auto(name: object) -> bool:
     return isinstance(name, str) and name.strip().lower() == AUTO
+
+
+def is_balanced(name: str) -> bool:
+    return name.strip().lower() == BALANCED
 
 
 def find_recipe(name_or_path: str) -> Recipe:

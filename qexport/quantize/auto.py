@@ -1,4 +1,4 @@
-"""`--recipe auto`: measure the model, choose a mix, and choose again if the result misses its aim."""
+"""The default recipe and `auto`: measure the model, choose a mix, and choose again if the result misses its aim."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,13 +9,14 @@ from qexport.data.calibration import Corpus
 from qexport.events import Advance, Notice
 from qexport.host.isolation import keep_freed_memory
 from qexport.host.stages import Stages
+from qexport.models.sections import Decoder
 from qexport.plan.plan import Plan
 from qexport.plan.stand_in import with_mix
 from qexport.quantize.checkpoint import Checkpoint
 from qexport.quantize.measurement import measuring
 from qexport.quantize.mix import Mix, MixChooser, Sensitivities
+from qexport.quantize.preparation import prepare, read_rotation
 from qexport.quantize.quantization import finished_quantization
-from qexport.quantize.quantizer import prepared_for_rounding
 from qexport.quantize.sensitivity import measure_sensitivities
 
 ATTEMPTS = 5
@@ -26,16 +27,17 @@ FileBytes = Callable[[Plan, Path], int]  # compiles a quantized model, and retur
 
 
 def find_sensitivities(stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus) -> Sensitivities:
-    entry = stages.entry("sensitivities", plan.quantization_identity(checkpoint.identity), corpus.windows)
-    work = partial(_measure, plan, checkpoint, corpus)
+    entry = stages.entry("sensitivities", checkpoint.identity, plan.text_identity(), plan.device, corpus.windows)
+    work = partial(_measure, plan, checkpoint, corpus, prepare(stages, plan, checkpoint))
     return stages.result_of(stages.pending("Measure sensitivities", entry, Sensitivities, work, device=plan.device))
 
 
-def _measure(plan: Plan, checkpoint: Checkpoint, corpus: Corpus, advance: Advance) -> Sensitivities:
+def _measure(
+    plan: Plan, checkpoint: Checkpoint, corpus: Corpus, rotation: Path | None, advance: Advance
+) -> Sensitivities:
     keep_freed_memory()
-    recipe = plan.recipe_details
-    decoder = checkpoint.checked_decoder(plan.context, partial(prepared_for_rounding, recipe=recipe))
-    found = measure_sensitivities(decoder, corpus.windows, recipe, advance, plan.device)
+    decoder, recipe = Decoder(checkpoint.float_model(), plan.context), plan.recipe_details
+    found = measure_sensitivities(decoder, corpus.windows, recipe, advance, plan.device, read_rotation(rotation))
     checkpoint.check_unchanged()
     return found
 
@@ -45,8 +47,8 @@ def choose_mix(
     plan: Plan,
     checkpoint: Checkpoint,
     corpus: Corpus,
-    tokenizer_bytes: int,
-    real_bytes: FileBytes | None,
+    tokenizer_bytes: int = 0,
+    real_bytes: FileBytes | None = None,
 ) -> tuple[Plan, ChosenMix]:
     """The plan with its recipe. What was tried is in the cache, and the export's own gates have the last word."""
     sensitivities = find_sensitivities(stages, plan, checkpoint, corpus)
@@ -67,7 +69,10 @@ def choose_mix(
         quantized = finished_quantization(stages, trial, checkpoint, corpus)
         return mix.predicted_kl, stages.result_of(measuring(stages, trial, checkpoint, quantized, corpus)).quality.kl
 
-    if plan.max_size is None:
+    if plan.aim == "balance":
+        mix = stages.aside("mix", partial(chooser.balanced, plan.recipe_details))
+        aim = "the closest to float for its size and speed"
+    elif plan.max_size is None:
         mix = _settle(stages, chooser.fastest_within, kl, plan.max_kl, KL_SHARE)
         aim = f"the fastest under a KL of {plan.max_kl:g}"
     else:

@@ -53,16 +53,13 @@ class Checkpoint:
         self.check_unchanged()
         return load_whole(self.local, self.adapter)
 
-    def checked_decoder(self, context: int, prepare: Callable[..., Any]) -> Decoder:
-        """The model's decoder, once the sections that `prepare` makes of it have passed the float check."""
-        decoder = Decoder(self.float_model(), context)
+    def check(self, decoder: Decoder, section: Callable[..., Any]) -> None:
+        """The float check, of sections that are made from this checkpoint."""
         ids = sorted(token for token in self.tokenizer().inner.get_vocab().values() if token < self.vocabulary)
         try:
-            reference = partial(reference_model, self.local, self.adapter)
-            check_parity(decoder, partial(prepare, decoder), reference, ids[-NEWEST_TOKENS:])
+            check_parity(decoder, section, partial(reference_model, self.local, self.adapter), ids[-NEWEST_TOKENS:])
         finally:
             self.check_unchanged()  # a new save is the better explanation of a failure
-        return decoder
 
 
 def fetch_checkpoint(stages: Stages, plan: Plan) -> Checkpoint:

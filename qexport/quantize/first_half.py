@@ -94,7 +94,7 @@ class FirstHalf:
         return quantized_encoder(self.stages, self.plan, self._checkpoint)
 
     def quantize(self, tokenizer_bytes: int, file_bytes: FileBytes | None = None) -> None:
-        """`auto` fits a size with these two. Without a compiler to give the second, it goes by the estimate."""
+        """A mix is fitted to a size with these two. Without a compiler to give the second, it goes by the estimate."""
         stages, checkpoint = self.stages, self._checkpoint
         earlier, self._mix = len(stages.warnings), None
         corpus = calibration_text(stages, self.plan, checkpoint)
@@ -161,11 +161,14 @@ class FirstHalf:
 
 
 def shared_stages(plan: Plan, listener: Listener) -> list[Entry]:
-    """Run only the stages that do not depend on the chip or the mode, and return their cache entries."""
+    """Run only the stages that the jobs of one quantization share, and return their cache entries."""
     stages, plan = Stages(listener), _on_its_device(plan, listener)
     checkpoint = fetch_checkpoint(stages, plan)
-    shared_work = find_sensitivities if plan.chooses_mix else finished_quantization
-    shared_work(stages, plan, checkpoint, calibration_text(stages, plan, checkpoint))
+    corpus = calibration_text(stages, plan, checkpoint)
+    if plan.aim == "balance":
+        plan, _ = choose_mix(stages, plan, checkpoint, corpus)
+    shared_work = find_sensitivities if plan.aim else finished_quantization
+    shared_work(stages, plan, checkpoint, corpus)
     return stages.entries
 
 

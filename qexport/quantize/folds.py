@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qexport.checkpoints.architecture import families
+from qexport.checkpoints.architecture import can_rotate
+from qexport.host.matmul import linear
 from qexport.models.htp_modules import Projection
 from qexport.models.layers import AttentionLayer, Layer
 from qexport.models.sections import Embedding, Head, projections
@@ -29,33 +30,40 @@ def spread(rows: Tensor) -> Tensor:
 
 
 def rotates(config: Any, recipe: Recipe) -> bool:
-    family = families().get(config.model_type)
-    return bool(recipe.rotate and family and not family.post_norms)
+    return recipe.rotate and can_rotate(config.model_type)
 
 
-def rotate_residual(section: nn.Module) -> None:
-    """Rotate the residual stream, whose few huge channels would otherwise set every range (QuaRot's R1).
+def rotate_residual(section: nn.Module, rotation: Tensor | None = None) -> None:
+    """Rotate the residual stream, whose few huge channels would otherwise set every range (QuaRot's R1)."""
+    fold_gains(section)
+    for rows in residual_rows(section):
+        rows.copy_(spread(rows) if rotation is None else linear(rows, rotation.T))
 
-    An RMS norm without its gain commutes with a rotation, so the gains move into the projections first.
-    """
+
+def fold_gains(section: nn.Module) -> None:
+    """Move the norms' gains into the projections. An RMS norm without its gain commutes with a rotation."""
+    for norm, readers in _readers(section):
+        for reader in readers:
+            reader.matrix.mul_(norm.weight)
+        norm.weight.fill_(1.0)
+
+
+def residual_rows(section: nn.Module) -> list[Tensor]:
+    """Views of the weights whose last axis is the residual stream."""
+    rows = [reader.matrix for _, readers in _readers(section) for reader in readers]
+    if isinstance(section, Layer):
+        writers = [projections(section)[name] for name in ("o_proj", "down_proj")]
+        rows += [writer.matrix.T for writer in writers] + [item.bias[None] for item in writers if item.bias is not None]
+    return [section.table] if isinstance(section, Embedding) else rows
+
+
+def _readers(section: nn.Module) -> list[tuple[Any, list[Projection]]]:
+    """Each norm of the residual stream, with the projections that follow it."""
     parts = projections(section)
-    if isinstance(section, Embedding):
-        section.table.copy_(spread(section.table))
-    elif isinstance(section, Head):
-        _rotate_inputs(section.norm, [section.lm_head])
-    elif isinstance(section, Layer):
-        _rotate_inputs(_norm(section.layer, MIXER_NORMS), [parts[name] for name in MIXER_READERS if name in parts])
-        _rotate_inputs(_norm(section.layer, MLP_NORMS), [parts["gate_proj"], parts["up_proj"]])
-        for writer in (parts["o_proj"], parts["down_proj"]):
-            writer.matrix.copy_(spread(writer.matrix.T).T)
-            if writer.bias is not None:
-                writer.bias.copy_(spread(writer.bias[None])[0])
-
-
-def _rotate_inputs(norm: Any, readers: list[Projection]) -> None:
-    for reader in readers:
-        reader.matrix.copy_(spread(reader.matrix.mul_(norm.weight)))
-    norm.weight.fill_(1.0)
+    if isinstance(section, Layer):
+        mixer, mlp = [parts[name] for name in MIXER_READERS if name in parts], [parts["gate_proj"], parts["up_proj"]]
+        return [(_norm(section.layer, MIXER_NORMS), mixer), (_norm(section.layer, MLP_NORMS), mlp)]
+    return [(section.norm, [section.lm_head])] if isinstance(section, Head) else []
 
 
 def balance_keys(

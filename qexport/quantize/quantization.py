@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 from qexport.bundle.manifest import QUANTIZED
 from qexport.data.calibration import Corpus
@@ -14,7 +15,8 @@ from qexport.models.wiring import layer_index
 from qexport.plan.plan import Plan
 from qexport.quantize.checkpoint import Checkpoint
 from qexport.quantize.picture_stage import QuantizedEncoder, quantized_encoder
-from qexport.quantize.quantizer import prepared_for_rounding, quantize_model
+from qexport.quantize.preparation import prepare, read_rotation
+from qexport.quantize.quantizer import quantize_model
 from qexport.quantized.model import read_header
 
 
@@ -26,7 +28,8 @@ def finished_quantization(stages: Stages, plan: Plan, checkpoint: Checkpoint, co
         if rounded.has(QUANTIZED):
             stages.listener(Progress(QUANTIZE, finished=True, cached=True))
         else:
-            stages.run(QUANTIZE, partial(_quantize, plan, checkpoint, corpus, rounded, encoder=encoder), plan.device)
+            work = partial(_quantize, plan, checkpoint, corpus, prepare(stages, plan, checkpoint), encoder, rounded)
+            stages.run(QUANTIZE, work, plan.device)
     return rounded
 
 
@@ -34,18 +37,23 @@ def _quantize(
     plan: Plan,
     checkpoint: Checkpoint,
     corpus: Corpus,
+    rotation: Path | None,
+    encoder: QuantizedEncoder | None,
     entry: Entry,
     advance: Advance,
-    encoder: QuantizedEncoder | None = None,
 ) -> None:
     keep_freed_memory()
-    recipe = plan.recipe_details
-    if entry.has("embedding"):  # the run that stored it passed the float check
-        decoder = Decoder(checkpoint.float_model(), plan.context)
-    else:
-        decoder = checkpoint.checked_decoder(plan.context, partial(prepared_for_rounding, recipe=recipe))
-    pictures = encoder.windows(plan.context) if encoder else None
-    quantize_model(decoder, corpus.windows, recipe, entry, advance, plan.device, checkpoint.check_unchanged, pictures)
+    quantize_model(
+        Decoder(checkpoint.float_model(), plan.context),
+        corpus.windows,
+        plan.recipe_details,
+        entry,
+        advance,
+        plan.device,
+        checkpoint.check_unchanged,
+        encoder.windows(plan.context) if encoder else None,
+        read_rotation(rotation),
+    )
 
 
 def widened_projections(plan: Plan, quantized: Entry) -> list[str]:

@@ -13,13 +13,14 @@ from qexport.bundle.manifest import QUANTIZED
 from qexport.checkpoints.architecture import families, family_of
 from qexport.events import Advance
 from qexport.host.cache import Entry
+from qexport.host.matmul import rough
 from qexport.host.threads import in_rounds, in_threads, threads_per_op
 from qexport.models.first_token_scale import find_first_token_scale
 from qexport.models.htp_modules import hadamard
 from qexport.models.kv_buffer import head_call, run_section
 from qexport.models.layers import AttentionLayer, DeltaLayer, Gemma4Layer, Layer
 from qexport.models.picture_rows import PictureRows
-from qexport.models.sections import Decoder, projections, with_shared_tensors
+from qexport.models.sections import Decoder, projections, with_rough_products, with_shared_tensors
 from qexport.models.wiring import LOGITS, POSITIONS, TOKENS, layer_index
 from qexport.quant_recipes.recipe import HEAD, Recipe
 from qexport.quantize import folds
@@ -56,11 +57,13 @@ class PictureWindows(NamedTuple):
     encoding: Encoding  # of all that the encoder can give
 
 
-def prepared_for_rounding(decoder: Decoder, name: str, tokens: slice | Tensor = slice(None), *, recipe: Recipe) -> Any:
+def prepared_for_rounding(
+    decoder: Decoder, name: str, tokens: slice | Tensor = slice(None), *, recipe: Recipe, rotation: Tensor | None = None
+) -> Any:
     """A float section with the folds that need no calibration."""
     section = decoder.section(name, tokens)
     if folds.rotates(decoder.config, recipe):
-        folds.rotate_residual(section)
+        folds.rotate_residual(section, rotation)
     return section
 
 
@@ -75,10 +78,11 @@ def quantize_model(
     device: str = "cpu",
     before_storing: Callable[[], None] = lambda: None,
     pictures: PictureWindows | None = None,
+    rotation: Tensor | None = None,
 ) -> None:
     """Write QUANTIZED into a cache entry, going on from the last section that an earlier run finished."""
     decoder = Decoder(decoder.model, decoder.context, find_first_token_scale(decoder.model, windows))
-    quantizer = SectionQuantizer(decoder, recipe, device, pictures)
+    quantizer = SectionQuantizer(decoder, recipe, device, rotation, pictures)
     windows = [*pictures.tokens, *windows] if pictures else windows  # first, since the head sees only a few
     names = decoder.section_names
     done, stream = _resume(entry, names) or (0, {TOKENS: torch.tensor(windows)[:, None]})
@@ -118,10 +122,17 @@ def _resume(entry: Entry, names: list[str]) -> tuple[int, Stream] | None:
 
 
 class SectionQuantizer:
-    def __init__(self, decoder: Decoder, recipe: Recipe, device: str, pictures: PictureWindows | None = None) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        recipe: Recipe,
+        device: str,
+        rotation: Tensor | None,
+        pictures: PictureWindows | None = None,
+    ) -> None:
         assert recipe.kv_bits, "the plan resolves it"
         self.decoder, self.recipe, self.kv_bits = decoder, recipe, recipe.kv_bits
-        self.device, self.pictures = device, pictures
+        self.device, self.rotation, self.pictures = device, rotation, pictures
         # Torch loads its solvers for a GPU on their first use, and fails if that comes from several threads at once.
         torch.linalg.cholesky_ex(torch.ones(1, 1, device=device))
         self.wiring = decoder.wiring
@@ -131,7 +142,9 @@ class SectionQuantizer:
         self._graphs = Graphs(self.wiring, self.kv_bits, device)
 
     def float_section(self, name: str, tokens: slice | Tensor = slice(None)) -> Any:
-        return prepared_for_rounding(self.decoder, name, tokens, recipe=self.recipe).to(self.device)
+        return prepared_for_rounding(self.decoder, name, tokens, recipe=self.recipe, rotation=self.rotation).to(
+            self.device
+        )
 
     def quantize(self, name: str, stream: Stream, given: Encodings) -> tuple[QuantizedSection, Stream]:
         """`given` has the encoding of the hidden state that the section reads."""
@@ -189,29 +202,36 @@ class SectionQuantizer:
         del section  # before the rounded weights take as much memory
         return result, self._calibrate(name, graph, result, windows, exact, given)
 
-    def observe(self, name: str, section: Any, windows: list[Window]) -> Statistics:
-        """What a float section sees. It also gets the folds that depend on that."""
+    def observe(self, name: str, section: Any, windows: list[Window], advances: bool = False) -> Statistics:
+        """What a float section sees. It also gets the folds that depend on that.
+
+        If it `advances`, each window gets the section's outputs.
+        """
         statistics = Statistics(with_hessians=self.recipe.rounding == "gptq")
+        observe = partial(self._observe_window, name, with_rough_products(section), advances)
         for some in in_rounds(windows):
-            statistics.add(in_threads(partial(self._observe_window, name, section), some))
+            statistics.add(in_threads(observe, some))
+        self.fold(name, section, statistics)
+        return statistics
+
+    def fold(self, name: str, section: Any, statistics: Statistics) -> None:
         if isinstance(section, AttentionLayer):
             self._fit_to_cache(name, section, statistics)
         if isinstance(section, DeltaLayer):
             section.layer.linear_attn.shrink_states((HEADROOM * statistics.peaks["state"]).clamp(min=SMALLEST_STATE))
-        return statistics
 
-    def _observe_window(self, name: str, section: Any, window: Window) -> Observation:
+    def _observe_window(self, name: str, section: Any, advances: bool, window: Window) -> Observation:
         if not isinstance(section, Layer):  # the Hessian needs only the head's input
             seen = Observation(0)
             seen.add_input(HEAD, section.norm(window[self.wiring.sections[name].inputs[0]]))
             return seen
         seen, own = Observation(self.decoder.context), with_shared_tensors(section)
-        if self.decoder.config.model_type in families() and not isinstance(own, Gemma4Layer):
+        if not advances and self.decoder.config.model_type in families() and not isinstance(own, Gemma4Layer):
             last, width = projections(own)["down_proj"], self.decoder.width
             # Nothing that is observed reads its result.
             last.forward = lambda states: states.new_zeros(*states.shape[:-1], width)  # type: ignore[method-assign]
         seen.watch(own)
-        self.run(name, own, window, ())
+        window |= self.run(name, own, window, self.wiring.read_after(name) if advances else ())
         return seen
 
     def _fit_to_cache(self, name: str, section: AttentionLayer, statistics: Statistics) -> None:
@@ -227,7 +247,7 @@ class SectionQuantizer:
             interleaved = family_of(model_type).interleaved_rope
             key_factors = folds.balance_keys(section, peaks["queries"], peaks["keys"], rotary, interleaved)
             columns = folds.balance_values(section, peaks["values"])
-            if statistics.with_hessians:
+            if statistics.hessians:
                 statistics.hessians["o_proj"] /= columns[:, None] * columns
         keys = statistics.first_keys / key_factors[:, None]
         pays = (
@@ -259,7 +279,7 @@ class SectionQuantizer:
         given: Encodings,
     ) -> Stream:
         """Observe ranges with the rounded weights in place. Returns the outputs that later sections read."""
-        operands, ranges = exact_operands(result, self.device), Ranges(name, graph.origins)
+        operands, ranges = exact_operands(result, self.device, rough), Ranges(name, graph.origins)
         wires, sample = self.wiring.sections[name], self._sample(name, windows)
         kept = self.wiring.read_after(name).intersection(wires.outputs)
         run = partial(self.run, name, lambda *inputs: graph.run(inputs, operands, ranges.observe), wanted=kept)
@@ -267,6 +287,7 @@ class SectionQuantizer:
         result.encodings, result.mask_depth = ranges.encodings(self.kv_bits), ranges.mask_depth()
         fit_multipliers(result, graph.matmuls, given)
 
+        operands = exact_operands(result, self.device)
         rounded = self.run(name, lambda *inputs: graph.simulate(inputs, operands, result.encodings), sample)
         result.loss = float((rounded[wires.outputs[0]].sub_(exact).norm(dim=-1) / exact.norm(dim=-1)).nanmean())
         return {wire: torch.stack([window[wire] for window in outputs]) for wire in kept}

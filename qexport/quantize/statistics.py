@@ -126,6 +126,12 @@ class Statistics:
         lower = self.hessians[reader].tril()
         return HessianFactor.from_hessian(lower.add_(lower.tril(-1).T), block)
 
+    def take_factor(self, reader: str) -> HessianFactor:
+        """For formats without blocks. The Hessian is gone after it."""
+        factor = self.factor(reader)
+        del self.hessians[reader]
+        return factor
+
     def input_range_ratio(self, projection: str) -> float:
         """The range of its inputs, in lengths of a usual token's."""
         reader = self.reads_like[projection]

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
+from qexport.host.matmul import matmul
 from qexport.models.delta_rule import DELTA_RULE, MIXED, recurrence
 from qexport.quantized.encodings import Encoding
 from qexport.quantized.prepared import CACHE, PreparedSection, require_same_encodings
@@ -59,8 +60,8 @@ class HostSection(PreparedSection):
                 node.target = _pointwise
             elif node.target is DELTA_RULE:
                 node.target, node.args = _mix, (operands, *node.args)
-            elif node.target is torch.ops.aten.sym_size.int:  # which vmap does not know
-                node.op, node.target = "call_method", "size"
+            elif node.target is torch.ops.aten.matmul.default:
+                node.target = matmul
             elif node.target is torch.ops.aten.embedding.default and self.weights:
                 node.target = operator.call
         graph.set_codegen(fx.CodeGen())

@@ -18,7 +18,9 @@ Grids = dict[str, tuple[Tensor, Tensor]]  # by weight
 rounded_recurrence = partial(recurrence, fits=Fits(UNIT.snap, DOUBLE.snap, UNIT.snap, STEPS.snap))
 
 
-def exact_operands(section: QuantizedSection, device: str) -> dict[str, Operand]:
+def exact_operands(
+    section: QuantizedSection, device: str, held_as: Callable[[Tensor], Tensor] = lambda matrix: matrix
+) -> dict[str, Operand]:
     """A table, and the head, stay integers, and are dequantized a few rows at a time."""
     operands: dict[str, Operand] = {name: value.to(device) for name, value in section.constants.items()}
     for name, stored in section.weights.items():
@@ -26,7 +28,7 @@ def exact_operands(section: QuantizedSection, device: str) -> dict[str, Operand]
         if name == "table":
             operands[name] = weight.look_up
         else:
-            rows_of = weight.dequantize if name == "lm_head" else weight.dequantize().__getitem__
+            rows_of = weight.dequantize if name == "lm_head" else held_as(weight.dequantize()).__getitem__
             operands[name] = partial(linear_in_pieces, outputs=len(weight.scales), rows_of=rows_of)
     return operands
 
