@@ -8,13 +8,14 @@ from qexport.htp.capture import capture
 from qexport.htp.delta_layer import around_delta_rule
 from qexport.htp.groups import with_query_groups
 from qexport.htp.heads import with_heads_apart
+from qexport.htp.native_rope import with_native_rope
 from qexport.htp.taps import with_taps_together
 from qexport.htp.template import Template, Templates
 from qexport.models.wiring import MATRIX
 from qexport.quantized.model import TABLE, QuantizedModel
 
 Pass = Callable[[Template], Template]
-PASSES = (with_heads_apart, with_query_groups, rewrites.with_flat_norms, with_taps_together)
+PASSES = (with_heads_apart, with_query_groups, rewrites.with_flat_norms, with_taps_together, with_native_rope)
 
 
 def templates_of(model: QuantizedModel, method: Method, passes: Sequence[Pass] | None = None) -> Templates:

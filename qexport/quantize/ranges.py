@@ -32,7 +32,7 @@ class Ranges:
     def observe(self, name: str, values: Tensor) -> Tensor:
         if name in self._observed and values.numel():
             # Convolutions return channels last; in that order the reduction needs no copy.
-            self._seen[name].extend(values.permute(values.dim_order()).aminmax())
+            self._seen[name].extend(values.permute(_by_stride(values)).aminmax())
         return values
 
     def encodings(self, kv_bits: int) -> dict[str, Encoding]:
@@ -64,3 +64,7 @@ class Ranges:
         if not seen.isfinite().all():
             raise InputError(f"{name} of {self.section} is NaN or infinite on the calibration text. Check the weights.")
         return min(float(seen.min()), 0.0) * headroom, max(float(seen.max()), 0.0) * headroom
+
+
+def _by_stride(values: Tensor) -> list[int]:
+    return sorted(range(values.dim()), key=values.stride, reverse=True)

@@ -39,11 +39,12 @@ def check_same_weights(program: Path, twin: Path, prefill_twin: Callable[[int], 
 
 
 def _pooled_pieces(context: bytes) -> np.ndarray:
-    return np.unique(_hashes(context, _pool_start(context)))
+    return np.sort(_hashes(context, _pool_start(context)))
 
 
 def _not_in(context: bytes, pieces: np.ndarray) -> np.ndarray:
-    return np.setdiff1d(pieces, np.unique(_hashes(context, HEADER)), assume_unique=True)
+    known = np.sort(_hashes(context, HEADER))
+    return pieces[known[np.searchsorted(known, pieces) % len(known)] != pieces]
 
 
 def _pool_start(context: bytes) -> int:

@@ -17,4 +17,6 @@ def opened(model, **options):
 
 def checked(checkpoint):
     """The float model that would be quantized, once it has passed the float check."""
-    return checkpoint.checked_decoder(CONTEXT, Decoder.section).model
+    decoder = Decoder(checkpoint.float_model(), CONTEXT)
+    checkpoint.check(decoder, decoder.section)
+    return decoder.model
