@@ -23,7 +23,7 @@ from qexport.files.paths import user_path
 from qexport.host import sdk
 from qexport.host.isolation import OnStart, new_log, run_in_worker
 from qexport.inference.requests import RUNNER_TOP_P, Decoding, Generation, Messages, history_of, request_of
-from qexport.plan.host_needs import check_memory, host_warnings
+from qexport.plan.host_needs import check_host, host_warnings
 from qexport.plan.option_errors import Checks
 from qexport.plan.options import MAX_TEXT_TOKENS, ExportOptions
 from qexport.plan.plan import BundlePlan, CompilePlan, Plan
@@ -236,7 +236,7 @@ def run_plan(
         sdk.check_compiler()
     out = Path(plan.out)
     check_output(out, plan.force)
-    check_memory(plan)
+    check_host(plan)
     for warning in host_warnings(plan):
         listener(Notice(warning))
     with staging(out, plan.force) as folder:

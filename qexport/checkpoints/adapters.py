@@ -21,6 +21,7 @@ UNREPEATABLE_STARTS = ("pissa_niter", "corda", "astra", "lora_ga")
 # LLaVA's and LongLoRA's trainers save here what they trained beside the LoRA. PEFT does not read these files.
 SIDE_WEIGHTS = ("non_lora_trainables.bin", "trainable_params.bin")
 LORA_MATRIX = re.compile(r"\.layers\.(?P<layer>\d+)\.(?:\w+\.)*?(?P<module>\w+)\.lora_(?P<side>[AB])\.weight$")
+TABLE = re.compile(r"\.(?:embed_tokens|lm_head)\.(.+)")
 TABLE_WITH_WIDTH = re.compile(r"\.(embed_tokens|lm_head)\.((base_layer\.|lora_A\.)?weight|lora_embedding_B)$")
 PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 NOT_TEXT = re.compile(r"vision|audio|encoder|connector")
@@ -97,6 +98,11 @@ def _misfit(name: str, shape: Shape, model: Architecture) -> str | None:
     return None if found == (needed,) else f"has the shape {list(shape)}, and that projection has {needed} {what}"
 
 
+def changes_tables(adapter: Adapter) -> bool:
+    (file,) = adapter.weights()
+    return any(TABLE.search(name) for name in read_outline(file))
+
+
 def vocabulary_with(adapter: Adapter, vocabulary: int) -> int:
     """The rows that the embedding had in training. PEFT records a resizing only in the shapes that it saves."""
     (file,) = adapter.weights()
@@ -112,7 +118,7 @@ def vocabulary_with(adapter: Adapter, vocabulary: int) -> int:
 
 def _rows(name: str, shape: Shape) -> int:
     """The size of the vocabulary, or 0 for a tensor that does not show it."""
-    match = re.search(r"\.(?:embed_tokens|lm_head)\.(.+)", name)
+    match = TABLE.search(name)
     if not match or len(shape) != 2 or match[1] in ("lora_A.weight", "lora_embedding_B"):
         return 0
     if match[1] == "lora_embedding_A":

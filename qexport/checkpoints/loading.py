@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from qexport.checkpoints.adapters import vocabulary_with
+from qexport.checkpoints.adapters import changes_tables, vocabulary_with
 from qexport.checkpoints.architecture import model_types
 from qexport.checkpoints.contents import check_merged
+from qexport.checkpoints.merging import ADAPTER_NAME, merged_outside_the_layers
 from qexport.checkpoints.meta import read_params
 from qexport.checkpoints.precision import compute_in_float32, let_go, mark_mapped, stored_type
 from qexport.checkpoints.source import Adapter, Source
@@ -48,7 +49,7 @@ def empty_model(source: Source) -> Any:
 
 
 def load_model(source: Source, adapter: Source | None = None) -> Any:
-    """The float language model, with the adapter merged. It computes in float32."""
+    """The float language model, with its adapter. It computes in float32."""
     model = _with_adapter(load_base(source.downloaded()), adapter)
     return _ready(_text_model(model) if model.config.model_type in model_types().text_models else model)
 
@@ -118,35 +119,28 @@ def _refuse_tensors(source: Source, fault: str, names: list[str]) -> None:
         )
 
 
-def make_tables_float32(model: Any) -> None:
-    """An adapter may bring a whole embedding or head, and PEFT reads their weights itself."""
-    model.get_input_embeddings().float()
-    model.get_output_embeddings().float()
+def make_tables_float32(model: Any, adapter: Adapter) -> None:
+    """If the adapter changes the embedding or the head, whose weights PEFT reads itself."""
+    if changes_tables(adapter):
+        model.get_input_embeddings().float()
+        model.get_output_embeddings().float()
 
 
 def _merged(model: Any, adapter: Adapter) -> Any:
     import peft
-    from peft.tuners.tuners_utils import BaseTunerLayer
 
-    make_tables_float32(model)
+    make_tables_float32(model, adapter)
     _resize(model, vocabulary_with(adapter, model.config.get_text_config().vocab_size))
     try:
         # Still tied, as in training: what the adapter saved of the embedding then reaches the head too.
         adapted = peft.PeftModel(model, peft.PeftConfig.from_pretrained(adapter.location))
-        report = adapted.load_adapter(adapter.location, "default", torch_device="cpu")
+        report = adapted.load_adapter(adapter.location, ADAPTER_NAME, torch_device="cpu")
     except (ValueError, RuntimeError, KeyError, TypeError, IndexError, pickle.UnpicklingError) as error:
         raise InputError(f"The adapter {adapter.location} does not fit this model: {_brief(error)}") from error
     _refuse_tensors(adapter, "lacks", report.missing_keys)
     _refuse_tensors(adapter, "has the unexpected", [key for key in report.unexpected_keys if not SPARE.search(key)])
-    for module in adapted.modules():
-        if isinstance(module, BaseTunerLayer):
-            # A copy, since an update to one of two tied layers must not reach the other.
-            # In float32, since in bfloat16 much of a small update would be rounded away.
-            base = module.get_base_layer()
-            base.weight = nn.Parameter(base.weight.to(torch.float32, copy=True))
-            module.float()
     try:
-        return adapted.merge_and_unload()
+        return merged_outside_the_layers(adapted, model.get_decoder().layers)
     except (ValueError, RuntimeError) as error:
         raise InputError(f"The adapter {adapter.location} cannot be merged: {_brief(error)}") from error
 

@@ -21,7 +21,7 @@ def reference_model(source: Source, adapter: Adapter | None) -> Any:
     if adapter:
         from peft import PeftModel
 
-        make_tables_float32(model)
+        make_tables_float32(model, adapter)
         model.resize_token_embeddings(vocabulary_with(adapter, model.config.get_text_config().vocab_size))
         model = PeftModel.from_pretrained(model, adapter.location, torch_device="cpu")
     mark_mapped(model)

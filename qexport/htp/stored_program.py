@@ -1,5 +1,6 @@
 """A finished file, read without holding its contexts: together they may be larger than the host's memory."""
 
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ HEADER_BYTES = 64
 
 class StoredProgram:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._file = path.open("rb")  # it may lose its name while it is in use
+        weakref.finalize(self, self._file.close)
         self._header = _get_extended_header(self._read(0, HEADER_BYTES))
-        self._program = _flatbuffer_to_program(self._read(0, self._header.program_size))
-        self.methods: dict[str, Any] = {plan.name: plan for plan in self._program.execution_plan}
+        self.program = _flatbuffer_to_program(self._read(0, self._header.program_size))
+        self.methods: dict[str, Any] = {plan.name: plan for plan in self.program.execution_plan}
 
     @property
     def delegates(self) -> list[Any]:
@@ -21,10 +23,9 @@ class StoredProgram:
         return next(plan.delegates for plan in self.methods.values() if plan.delegates)
 
     def context(self, delegate: Any) -> bytes:
-        segment = self._program.segments[delegate.processed.index]
+        segment = self.program.segments[delegate.processed.index]
         return self._read(self._header.segment_base_offset + segment.offset, segment.size)
 
     def _read(self, start: int, length: int) -> bytes:
-        with self.path.open("rb") as file:
-            file.seek(start)
-            return file.read(length)
+        self._file.seek(start)
+        return self._file.read(length)

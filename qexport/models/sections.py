@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from qexport.checkpoints.merging import merge_waiting
 from qexport.checkpoints.precision import float_rows, let_go, look_up
 from qexport.errors import InputError
 from qexport.host.matmul import rough, row_pieces
@@ -286,7 +287,8 @@ class Decoder:
         if next(module.parameters()).is_meta:
             for tensor in module.to_empty(device="cpu").state_dict().values():
                 tensor.zero_()
-        return module.float()
+        merge_waiting(module.float())
+        return module
 
 
 def token_input_name(index: int) -> str:

@@ -12,6 +12,7 @@ from qexport.runners.target import Target
 # The emulator multiplies some three million weights a second in a prefill call, and twelve million in a decode
 # step. A model above this size gets one decode step in full, and a prefill call on an excerpt.
 LARGE_MODEL = 500_000_000
+LARGE_FILE_BYTES = 1_000_000_000
 OWN_CACHE_STEPS = 3  # of a file that keeps its cache
 EARLY_POSITION = 3
 FIRST_STEP = 1  # a convolution's window then holds both a token and the zeros before it
@@ -46,6 +47,11 @@ class Check(NamedTuple):
     def ties_weights(self) -> bool:
         """Whether the shipped file's shared weights are looked for in this twin."""
         return self.file == "twin" and self.target.weight_sharing and self.methods[0].name != PREFILL
+
+
+def runs_by_shard(file_bytes: int, shards: int) -> bool:
+    """A smaller file is loaded whole, as on the device."""
+    return shards > 1 and file_bytes > LARGE_FILE_BYTES
 
 
 def probes_of(methods: list[Method], has_state: bool = False) -> list[Probe]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from qexport.checkpoints import formats, meta
-from qexport.checkpoints.adapters import check_adapter, check_shapes, vocabulary_with
+from qexport.checkpoints.adapters import changes_tables, check_adapter, check_shapes, vocabulary_with
 from qexport.checkpoints.architecture import Architecture, is_multimodal, read_architecture
 from qexport.checkpoints.base_model import check_base
 from qexport.checkpoints.contents import ADAPTER_CONFIG, check_merged, has_tokenizer
@@ -20,6 +20,7 @@ class PlannedModel(NamedTuple):
     adapter: Adapter | None
     architecture: Architecture
     notes: list[str]  # they go into the manifest, so they name no path
+    adapts_tables: bool = False
 
 
 def plan_model(options: ExportOptions) -> PlannedModel:
@@ -58,7 +59,8 @@ def plan_model(options: ExportOptions) -> PlannedModel:
         notes.append(f"The adapter changes the vocabulary from {architecture.vocabulary} to {vocabulary} tokens.")
     if has_tokenizer(local.folder()):
         notes.append("The tokenizer is the adapter's.")
-    return PlannedModel(source, adapter, architecture.model_copy(update={"vocabulary": vocabulary}), notes)
+    architecture = architecture.model_copy(update={"vocabulary": vocabulary})
+    return PlannedModel(source, adapter, architecture, notes, changes_tables(local))
 
 
 def _check_files(source: Source) -> list[str]:

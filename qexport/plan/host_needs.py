@@ -11,10 +11,11 @@ from qexport.errors import InputError
 from qexport.host.cache import cache_root
 from qexport.host.cores import cores
 from qexport.host.memory import LIMIT_VARIABLE, allowed_memory, free_memory, total_memory
+from qexport.host.pruning import cache_contents
 from qexport.plan import memory_needs
 from qexport.plan.duration import durations
 from qexport.plan.emulator_runs import planned_checks
-from qexport.plan.estimates import Estimates, sizes_of
+from qexport.plan.estimates import Estimates, section_bytes, sizes_of
 from qexport.plan.memory_needs import WORKER_BYTES, Workload
 from qexport.plan.plan import BundlePlan
 from qexport.plan.shards import with_shards
@@ -32,16 +33,24 @@ def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload
     wanted = report + min(int(max(tasks) * max(1, ROOM_PER_CORE * cores())), sum(sorted(tasks)[-cores() :]))
     peak = max(least, min(WORKER_BYTES + wanted, allowed_memory()))
     side_by_side = max(1, (peak - WORKER_BYTES - report) * sum(tasks) / sum(task**2 for task in tasks))
-    weights = sizes.file_bytes // (1 if target.weight_sharing else len(target.methods))
     return Estimates(
         **dict(sizes),
         host_memory_bytes=peak,
         least_memory_bytes=least,
         compiler_memory_bytes=max(memory_needs.compiler_bytes(model, recipe, target, len(target.methods))),
-        # In the cache and in the bundle; for a while also the file's shards, and the twins with theirs.
-        disk_bytes=2 * weights + (3 * sizes.file_bytes + 2 * weights * work.verify) * work.compiles,
+        disk_bytes=_disk_bytes(model, recipe, target, work),
         **durations(model, recipe, target, work, cores(), side_by_side)._asdict(),
     )
+
+
+def _disk_bytes(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> int:
+    """Each file is there twice for a while: first beside its parts, and then in the cache and in the bundle."""
+    weights = sum(section_bytes(model, recipe.model_copy(update={"embedding_bits": max(8, recipe.embedding_bits)})))
+    if not work.compiles:
+        return 2 * weights
+    checks = [check for check in planned_checks(target, model, recipe) if work.verify and check.file != "model.pte"]
+    twins = sum(sum(memory_needs.context_bytes(model, recipe, own.target.twin(), len(own.methods))) for own in checks)
+    return weights + 2 * sizes_of(model, recipe, target).file_bytes + max(weights, 2 * twins)
 
 
 def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> list[int]:
@@ -73,8 +82,8 @@ def _least_memory(model: Architecture, recipe: Recipe, target: Target, work: Wor
     )
 
 
-def check_memory(plan: BundlePlan) -> None:
-    if problem := _too_large(plan):
+def check_host(plan: BundlePlan) -> None:
+    if problem := _too_large(plan) or _disk_shortage(plan, may_be_cached=True):
         raise InputError(problem)
 
 
@@ -86,11 +95,21 @@ def host_warnings(plan: BundlePlan) -> list[str]:
         warnings.append(problem)
     elif needed > free:
         warnings.append(f"The export needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free.")
-    folders = (next(filter(os.path.exists, (path, *path.parents))) for path in (Path(plan.out), cache_root()))
-    needed, free = plan.estimates.disk_bytes, min(shutil.disk_usage(folder).free for folder in folders)
-    if needed > free:
-        warnings.append(f"The export needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free.")
-    return warnings
+    return [*warnings, *filter(None, [_disk_shortage(plan, may_be_cached=False)])]
+
+
+def _disk_shortage(plan: BundlePlan, may_be_cached: bool) -> str | None:
+    """An export that was killed needs less, by at most what the cache holds."""
+    weights = sum(section_bytes(plan.architecture, plan.recipe_details))
+    bundle = weights + plan.estimates.file_bytes * plan.workload.compiles
+    for needed, folder, reuses, fix in (
+        (plan.estimates.disk_bytes, cache_root(), may_be_cached, "Run `qexport cache prune`, or set QEXPORT_CACHE."),
+        (bundle, Path(plan.out), False, "Choose an --out on another disk."),
+    ):
+        free = shutil.disk_usage(next(filter(os.path.exists, (folder, *folder.parents)))).free
+        if needed > free and not (reuses and needed <= free + cache_contents().total.bytes):
+            return f"The export needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} GB are free. {fix}"
+    return None
 
 
 def _too_large(plan: BundlePlan) -> str | None:
@@ -134,8 +153,8 @@ def _changes(plan: BundlePlan) -> Iterator[_Change]:
     work = plan.workload
     if work.calib_tokens > 4 * SHORT_CONTEXT >= plan.context:
         yield _Change(f"--calib-tokens {4 * SHORT_CONTEXT}", {}, {"calib_tokens": 4 * SHORT_CONTEXT})
-    if work.has_adapter:
-        yield _Change("the adapter merged into the checkpoint beforehand", {}, {"has_adapter": False})
+    if work.adapts_tables:
+        yield _Change("the adapter merged into the checkpoint beforehand", {}, {"adapts_tables": False})
     if work.quantizes and plan.context > SHORT_CONTEXT:
         tokens = min(work.calib_tokens, 16 * SHORT_CONTEXT)
         shorter: dict[str, object] = {"context": SHORT_CONTEXT}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from qexport.checkpoints.architecture import Architecture, can_rotate
 from qexport.host.cores import cores
 from qexport.host.memory import LOGITS_AT_ONCE
-from qexport.plan.emulator_runs import Check
+from qexport.plan.emulator_runs import Check, runs_by_shard
 from qexport.plan.estimates import section_bytes
 from qexport.quant_recipes.recipe import Recipe
 from qexport.runners.state_rows import rows_of
@@ -15,6 +15,7 @@ from qexport.runners.target import Target
 WORKER_BYTES = 1_000_000_000  # the libraries, which all forks share
 FORK_BYTES = 150_000_000
 TOKENS_AT_ONCE = 8192  # that the quality report takes through a layer
+MEASURED_TOKENS = 4608  # for a mix; a third of them keep each layer's input
 # For each method: a weight, a byte of the finished context, and a head of a layer.
 COMPILER_BYTES_PER_WEIGHT, COMPILER_BYTES_PER_BYTE, COMPILER_BYTES_PER_HEAD = 2.2, 2, 300_000
 COMPILER_BYTES_PER_RULE_HEAD = 3_000_000  # of a delta rule on the cache's rows
@@ -31,7 +32,7 @@ class Workload(NamedTuple):
     eval_tokens: int
     verify: bool
     chooses_mix: bool
-    has_adapter: bool
+    adapts_tables: bool
     compiles: bool = True
 
     @classmethod
@@ -80,7 +81,7 @@ def rule_heads_on_rows(model: Architecture, target: Target) -> float:
 
 def compiler_bytes(model: Architecture, recipe: Recipe, target: Target, methods: int) -> list[int]:
     """Of each shard. This is QNN's own need, and the floor of an export's."""
-    shards = zip(shard_weights(model, target), _context_bytes(model, recipe, target, 1), target.shards, strict=True)
+    shards = zip(shard_weights(model, target), context_bytes(model, recipe, target, 1), target.shards, strict=True)
     rules = COMPILER_BYTES_PER_RULE_HEAD * rule_heads_on_rows(model, target)
     each_method = (
         COMPILER_BYTES_PER_WEIGHT * weights
@@ -97,7 +98,7 @@ def tracing_bytes(model: Architecture) -> int:
 
 def linking_bytes(model: Architecture, recipe: Recipe, target: Target) -> int:
     """The contract check opens one context at a time."""
-    return FORK_BYTES + 2 * max(_context_bytes(model, recipe, target, len(target.methods)))
+    return FORK_BYTES + 2 * max(context_bytes(model, recipe, target, len(target.methods)))
 
 
 def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
@@ -109,7 +110,10 @@ def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
     )
     caches = (len(check.probes) + 1) * _cache_bytes(model, target.context)
     logits = 4 * 4 * model.vocabulary * (target.prefill or 1) * any(probe.prefill for probe in check.probes)
-    emulator = int(EMULATOR_BYTES_PER_FILE_BYTE * sum(_context_bytes(model, recipe, target, methods)))
+    contexts = context_bytes(model, recipe, target, methods)
+    emulator = int(EMULATOR_BYTES_PER_FILE_BYTE * sum(contexts))
+    if runs_by_shard(sum(contexts), len(contexts)):
+        emulator = int((EMULATOR_BYTES_PER_FILE_BYTE + 1) * max(contexts))
     return FORK_BYTES + caches + logits + max(_simulation_bytes(model), emulator)
 
 
@@ -144,14 +148,13 @@ def report_bytes(model: Architecture, work: Workload) -> int:
 
 
 def quantizing_bytes(model: Architecture, work: Workload) -> int:
-    """With the stage before it that `auto` adds."""
+    """With the stages before it."""
     threads = min(cores(), work.calib_tokens // work.context)
     inputs = 4 * (model.mlp_width + 3 * model.width) * work.context * threads
     layer = 8 * model.layer_weights + 4 * 4 * model.mlp_width**2 + inputs + 12 * work.calib_tokens * model.width
     head = 4 * _table(model) + (4 + min(threads, 4)) * _logits_bytes(model)
-    peaks = [layer + _table(model), head, model.weights + _table(model)]  # the last as the sections are joined
-    if work.chooses_mix:  # the float head, and every layer's input
-        peaks.append(max(layer, 8 * _table(model)) + 4 * work.calib_tokens * model.width * model.layers)
+    kept = 4 * min(work.calib_tokens, MEASURED_TOKENS) // 3 * model.width * model.layers * work.chooses_mix
+    peaks = [layer + _table(model), head, layer + kept, 4 * model.weights * (model.width <= WIDEST_FITTED)]
     return 8 * FORK_BYTES + _merged_bytes(model, work) + max(peaks)
 
 
@@ -163,7 +166,7 @@ def _first_layers(model: Architecture, target: Target) -> Architecture:
     return model.model_copy(update={"layers": sum(target.shards)})
 
 
-def _context_bytes(model: Architecture, recipe: Recipe, target: Target, methods: int) -> list[int]:
+def context_bytes(model: Architecture, recipe: Recipe, target: Target, methods: int) -> list[int]:
     sizes = by_shard(section_bytes(_first_layers(model, target), recipe), target.shards)
     return sizes if target.weight_sharing else [methods * size for size in sizes]
 
@@ -184,5 +187,5 @@ def _logits_bytes(model: Architecture) -> int:
 
 
 def _merged_bytes(model: Architecture, work: Workload) -> int:
-    """What an adapter changes is held in float32. The float check's reference has its own two tables."""
-    return 4 * (model.weights + 3 * _table(model)) if work.has_adapter else 0
+    """Tables that an adapter changes are held in float32, and the float check's reference has its own."""
+    return 4 * 5 * _table(model) if work.adapts_tables else 0

@@ -61,6 +61,7 @@ class Plan(BundlePlan):
 
     revision: str | None
     adapter: Adapter | None
+    adapts_tables: bool = False
     aim: Aim | None = None  # until the export has measured the model for it, the recipe's details stand in
     calib_file: str | None
     calib_task: str | None  # an lm-eval task or a Hub data set; with neither, the default text
@@ -99,7 +100,7 @@ class Plan(BundlePlan):
     @property
     def workload(self) -> Workload:
         sizes = self.context, self.calib_tokens, self.eval_tokens
-        return Workload(*sizes, self.verify, self.chooses_mix, self.adapter is not None, self.compiles)
+        return Workload(*sizes, self.verify, self.chooses_mix, self.adapts_tables, self.compiles)
 
     @property
     def calib_data(self) -> str | None:

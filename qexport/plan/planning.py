@@ -135,7 +135,7 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
     tokens = options.calib_tokens or _default_tokens(architecture, recipe, bool(aim))
     tokens = -(-tokens // options.context) * options.context  # whole windows, so that late positions are reached
     sizes, compiles = (options.context, tokens, options.eval_tokens), options.command != "quantize"
-    work = Workload(*sizes, options.verify, bool(aim), bool(model.adapter), compiles)
+    work = Workload(*sizes, options.verify, bool(aim), model.adapts_tables, compiles)
     estimates = estimate(architecture, recipe, target, work)
     download = download_bytes(architecture, estimates.file_bytes)
     if options.max_size is not None and is_over_budget(options.max_size, download):
@@ -171,6 +171,7 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
         model=model.source.location,
         revision=model.source.revision,
         adapter=model.adapter,
+        adapts_tables=model.adapts_tables,
         architecture=architecture,
         htp=soc.htp,
         recipe=recipe.name,

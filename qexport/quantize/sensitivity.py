@@ -20,6 +20,7 @@ from qexport.host.threads import in_rounds, in_threads, threads_per_op
 from qexport.models.layers import AttentionLayer
 from qexport.models.sections import Decoder, Head, projections, with_rough_products, with_shared_tensors
 from qexport.models.wiring import KEYS, TOKENS, VALUES
+from qexport.plan.memory_needs import MEASURED_TOKENS
 from qexport.plan.stand_in import EMBEDDING_BITS
 from qexport.quant_recipes.recipe import HEAD, Recipe
 from qexport.quantize.mix import Sensitivities, formats_for
@@ -28,8 +29,6 @@ from qexport.quantize.rounding import is_too_coarse, round_table, round_to_neare
 from qexport.quantize.statistics import Statistics
 from qexport.quantized.graph import FEW_TOKENS
 
-# Rounding looks better on the text that it was fitted to, so a third of these is kept apart for the gradients.
-MOST_TOKENS = 4608
 SAMPLED_ROWS = 128  # of a matrix, that are rounded; the others lose the same share of their squares
 RANGE_MARGIN = 1.25  # calibration reads more text, and finds wider ranges
 
@@ -59,7 +58,8 @@ def measure_sensitivities(
     decoder = Decoder(decoder.model, length)
     quantizer = SectionQuantizer(decoder, recipe.model_copy(update={"kv_bits": 8}), device, rotation)
     names = [name for name in decoder.section_names if name not in decoder.ropes]
-    streams = [{TOKENS: torch.tensor([piece], device=device)} for piece in pieces[: MOST_TOKENS // length]]
+    streams = [{TOKENS: torch.tensor([piece], device=device)} for piece in pieces[: MEASURED_TOKENS // length]]
+    # Rounding looks better on the text that it was fitted to, so a third is kept apart for the gradients.
     apart = streams[-math.ceil(len(streams) / 3) :]
     fitted, rounded = streams[: -len(apart)] or [dict(apart[0])], {}
     for step, name in enumerate(names):

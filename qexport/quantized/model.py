@@ -11,10 +11,11 @@ from typing import Any, Self
 import torch
 from pydantic import ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, fx
 
 from qexport.errors import InputError
+from qexport.files.joining import join_safetensors
 from qexport.files.schema import Record, is_none, problems
 from qexport.models.wiring import MATRIX, WRITES, Section, State, Wiring, layer_name
 from qexport.quantized.encodings import UNIT, Encoding, QuantizedWeight
@@ -155,8 +156,8 @@ def join_sections(files: dict[str, Path], path: Path, **fields: Any) -> None:
     for name, file in files.items():
         sections[name] = saved_section(file)
         graphs[sections[name].graph] = StoredGraph.model_validate_json(safe_open(file, "pt").metadata()["graph"])
-    tensors = {key: value for file in files.values() for key, value in load_file(file).items()}
-    write_model(Header(sections=sections, graphs=graphs, **fields), tensors, path)
+    header = Header(sections=sections, graphs=graphs, **fields)
+    join_safetensors([*files.values()], path, {"qexport": header.model_dump_json()})
 
 
 class QuantizedModel:

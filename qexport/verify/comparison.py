@@ -1,6 +1,7 @@
 """Compares calls of compiled graphs with the simulation, row by row."""
 
 from collections import defaultdict
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from qexport.errors import GateError
 from qexport.host.isolation import release_memory
 from qexport.htp.call_shapes import Method
 from qexport.htp.interface import Interface
+from qexport.htp.shard_emulator import ShardEmulator
 from qexport.inference.session import Call, RunnerSession
 from qexport.models.picture_rows import PictureRows
 from qexport.plan.emulator_runs import Probe, RunFile, probes_of
@@ -53,7 +55,8 @@ def compare(
             noise[distance.measure] = max(noise[distance.measure], float(distance.rows.max()))
     calls = {probe: calls[probe] for probe in chosen}
     release_memory()
-    actual = {probe: compiled(*call) for probe, call in calls.items()}
+    made = compiled.calls(calls.values()) if isinstance(compiled, ShardEmulator) else starmap(compiled, calls.values())
+    actual = dict(zip(calls, made, strict=True))
     expected = following(simulation, actual) if shared else expected
     worst: dict[Measure, tuple[float, float]] = {}
     for probe in chosen:

@@ -36,7 +36,7 @@ from qexport.quant_recipes.recipe import Recipe
 from qexport.quantized.model import QuantizedModel
 from qexport.runners.records import ENCODER, EVICTOR, TOKEN_TABLE
 from qexport.runners.target import Target
-from qexport.verify.emulator_check import excerpt_layers, interface_of, run_check, verification_of
+from qexport.verify.emulator_check import emulator_for, excerpt_layers, interface_of, run_check, verification_of
 from qexport.verify.evictor_check import check_evictor
 from qexport.verify.picture_files import Eyes, PictureFiles
 from qexport.verify.shared_weights import check_same_weights
@@ -152,17 +152,18 @@ class Compiler:
         """On the file itself, or on its twin where it shares weights, which the emulator cannot load."""
         sdk.activate()
         interface, twin = self._interface(), self.target.twin()
+        shards = 1 if self.target.runner.keeps_cache else len(twin.shards)  # one that keeps its cache stays loaded
         if not self.target.weight_sharing:
-            return session_on(program.file, interface)
+            return session_on(program.file, interface, shards)
         entry = Entry("twin", program.key)
-        shards = self._shards("Compile the twin", entry, program, interface, twin)
-        work = partial(self._link_twin, entry, shards, interface, twin)
+        contexts = self._shards("Compile the twin", entry, program, interface, twin)
+        work = partial(self._link_twin, entry, contexts, interface, twin)
         try:
-            self.stages.finish([Task(stage="Compile the twin", work=work, after=shards)])
+            self.stages.finish([Task(stage="Compile the twin", work=work, after=contexts)])
             check_same_weights(program.file, entry.folder / PROGRAM)
-            return session_on(entry.folder / PROGRAM, interface)
+            return session_on(entry.folder / PROGRAM, interface, shards)
         finally:
-            entry.remove()  # the file is mapped, and outlives its name
+            entry.remove()  # the file is open, and outlives its name
 
     def evicting_session(self, program: Program) -> EvictingSession:
         plain, interface = self.emulator_session(program), self._evictor_interface()
@@ -293,8 +294,8 @@ class Compiler:
             return file.read()
 
 
-def session_on(file: Path, interface: Interface) -> RunnerSession:
-    return RunnerSession(Emulator(file, interface), interface.model, interface.methods, interface.lookahead)
+def session_on(file: Path, interface: Interface, shards: int = 1) -> RunnerSession:
+    return RunnerSession(emulator_for(file, interface, shards), interface.model, interface.methods, interface.lookahead)
 
 
 def _contexts(shards: list[Pending[Shard]]) -> dict[Path, Shard]:

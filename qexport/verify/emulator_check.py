@@ -10,7 +10,8 @@ from qexport.bundle.manifest import PROGRAM
 from qexport.bundle.verification import EmulatorRun, EncoderRun, EvictorRun, StateRun, Verification
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
-from qexport.plan.emulator_runs import Check, covering_layers
+from qexport.htp.shard_emulator import ShardEmulator
+from qexport.plan.emulator_runs import Check, covering_layers, runs_by_shard
 from qexport.quantized.model import QuantizedModel
 from qexport.runners.target import Target
 from qexport.tokenizer.tokenizer import Tokenizer
@@ -41,12 +42,17 @@ def interface_of(check: Check, model: QuantizedModel) -> Interface:
     return replace(check.target.runner.interface(check.target, own), methods=check.methods, open_state=True)
 
 
+def emulator_for(file: Path, interface: Interface, shards: int) -> Emulator | ShardEmulator:
+    return (ShardEmulator if runs_by_shard(file.stat().st_size, shards) else Emulator)(file, interface)
+
+
 def run_check(
     check: Check, file: Path, model: QuantizedModel, tokens: list[int], picture: Tensor | None = None
 ) -> EmulatorRun:
     interface = interface_of(check, model)
     every_method = replace(interface, methods=check.target.file_methods)
-    return compare(Emulator(file, interface), every_method, tokens, check.file, check.probes, check.own_probes, picture)
+    compiled = emulator_for(file, interface, len(check.target.shards))
+    return compare(compiled, every_method, tokens, check.file, check.probes, check.own_probes, picture)
 
 
 def verification_of(

@@ -92,6 +92,21 @@ def test_new_tokens_on_a_half_precision_model_however_saved(case, saving, tmp_pa
     assert error(logits(checked(open_both(tmp_path))), expected) < 1e-4
 
 
+@pytest.mark.parametrize("case", ["plain", "dora"])
+def test_a_layer_is_merged_only_in_its_copy(case, tmp_path):
+    expected = train(tmp_path, *CASES[case], dtype=torch.bfloat16)
+    model = checked(open_both(tmp_path))
+    large = [weight for name, weight in model.named_parameters() if weight.dim() == 2 and "lora_" not in name]
+    assert {weight.dtype for weight in large} == {torch.bfloat16} and error(logits(model), expected) < 1e-4
+
+
+def test_a_layer_that_is_left_unmerged_fails_the_float_check(tmp_path, monkeypatch):
+    train(tmp_path)
+    monkeypatch.setattr(peft.tuners.lora.Linear, "merge", lambda self: None)
+    with pytest.raises(GateError, match="differs from the original"):
+        checked(open_both(tmp_path))
+
+
 def test_the_tokenizer_and_template_are_the_adapters(tmp_path):
     train(tmp_path, *CASES["saved tables"])
     tokenizer = open_both(tmp_path).tokenizer()

@@ -38,6 +38,14 @@ def test_only_a_short_call_attends_in_groups(tokens, softmaxes):
 
 
 @pytest.mark.slow
+def test_the_native_rope_makes_both_methods_faster(monkeypatch):
+    model = quantize(make_model(num_hidden_layers=4, hidden_size=256, num_attention_heads=4, head_dim=64))
+    native = simulated(model)
+    monkeypatch.setattr(passes, "PASSES", passes.PASSES[:-1])
+    assert all(native[name].microseconds < cost.microseconds for name, cost in simulated(model).items())
+
+
+@pytest.mark.slow
 def test_the_simulation_is_read_for_each_method_and_summed_over_shards():
     whole, split = simulated(tiny()), simulated(tiny(), shards=(1, 1))
     assert set(whole) == {"kv_forward", "prefill_forward"}

@@ -2,24 +2,39 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 
 from qexport import InputError, plan_export
 from qexport.api import run_plan
 from qexport.host import cores, memory
-from qexport.plan.host_needs import host_warnings
+from qexport.host.cache import Entry
+from qexport.plan.host_needs import check_host, host_warnings
 
 DEEP = {"hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 80}
 WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "max_position_embeddings": 32_768}
 
 
-def test_the_memory_of_a_large_file_counts_its_run_on_the_emulator(configured):
-    folder = configured(**DEEP)
-    verified, unverified = (
-        plan_export(folder, "SM8450", shards=16, verify=verify).estimates for verify in (True, False)
+def test_the_least_memory_follows_a_shard_and_not_the_model(configured):
+    shallow, deep = (
+        plan_export(configured(**WIDE | {"num_hidden_layers": depth}), "SM8550", shards=depth // 8, recipe="16a8w")
+        for depth in (32, 96)
     )
-    assert verified.least_memory_bytes > max(unverified.least_memory_bytes, verified.file_bytes)
+    assert deep.estimates.file_bytes > deep.estimates.least_memory_bytes
+    assert deep.estimates.least_memory_bytes < 1.3 * shallow.estimates.least_memory_bytes
+
+
+def test_a_disk_that_is_too_small_is_refused_unless_the_cache_may_hold_the_rest(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("QEXPORT_CACHE", str(tmp_path))
+    plan, free = plan_export(checkpoint, "SM8550"), shutil.disk_usage(tmp_path).free
+    plan = plan.model_copy(update={"estimates": plan.estimates.model_copy(update={"disk_bytes": free + 10**10})})
+    with pytest.raises(InputError, match=r"GB of disk, and .* are free\. Run `qexport cache prune`"):
+        run_plan(plan, listener=pytest.fail)
+    with (Entry("quantized", "0" * 32).create() / "sparse").open("wb") as file:
+        file.truncate(2 * 10**10)
+    check_host(plan)
+    assert "GB of disk" in host_warnings(plan)[-1]
 
 
 def test_a_host_that_is_short_just_now_gets_warnings(checkpoint, monkeypatch):
@@ -65,6 +80,13 @@ def test_a_containers_limits_are_read(tmp_path, monkeypatch):
     assert memory.total_memory() > 10**9
     (tmp_path / "memory.max").write_text("1000000000\n")
     assert (memory.total_memory(), memory.allowed_memory()) == (10**9, 8 * 10**8)
+
+    monkeypatch.setattr(memory, "OWN_GROUPS", tmp_path / "cgroup")
+    (tmp_path / "cgroup").write_text("3:cpu:/other\n0::/jobs/mine\n")
+    for group, limit in (("jobs", 5 * 10**8), ("jobs/mine", "max"), ("other", 1)):
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "memory.max").write_text(f"{limit}\n")
+    assert memory.total_memory() == 5 * 10**8
 
 
 def test_cores_are_those_that_the_process_may_use_or_was_told_to(monkeypatch):

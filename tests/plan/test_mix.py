@@ -78,6 +78,28 @@ def test_no_other_mix_under_that_kl_is_faster(configured):
     assert len(rivals) > 50 and max(map(problem.speed, rivals)) <= 1.005 * problem.speed(recipe)
 
 
+@pytest.mark.parametrize("soc", ["SM8550", "SM8750"])
+def test_no_other_mix_beats_the_default_without_being_larger_or_slower(configured, soc):
+    folder = configured(**SIZES, head_dim=64)
+    problem, plan = Problem(folder, soc), plan_export(folder, soc)
+    recipe, predicted = problem.chooser.balanced(plan.recipe_details)
+    assert predicted == pytest.approx(problem.kl(recipe)) and predicted < problem.kl(plan.recipe_details)
+    size, speed = problem.size(recipe), problem.speed(recipe)
+    assert size <= plan.estimates.file_bytes and speed > 0.96 * plan.speed.decode_tokens_per_second
+    others = [other for other in problem.neighbours(recipe) if other.kv_bits == 16]
+    rivals = [other for other in others if problem.size(other) <= size and problem.speed(other) >= speed]
+    assert len(rivals) > 20 and min(map(problem.kl, rivals)) >= 0.998 * predicted
+
+
+def test_the_default_is_measured_by_name_and_fixed_as_a_base(configured, tmp_path):
+    folder = configured(**SIZES, head_dim=64)
+    (tmp_path / "16a4w_block.yaml").write_text("base: 16a4w_block\n")
+    asked = [{}, {"recipe": " 16A4W_Block"}, {"max_size": "1GB"}, {"max_size": "4MB"}]
+    assert [plan_export(folder, "SM8550", **options).aim for options in asked] == [*["balance"] * 3, "size"]
+    fixed = plan_export(folder, "SM8550", recipe=tmp_path / "16a4w_block.yaml")
+    assert fixed.aim is None and fixed.recipe_details.embedding_bits == 8
+
+
 def test_an_aim_out_of_reach_gives_the_nearest_mix_that_the_chip_runs(configured):
     folder = configured(**SIZES, head_dim=64)
     closest = Problem(folder, "SM8550").chooser.fastest_within(1e-9).recipe
