@@ -33,7 +33,7 @@ FIXTURE = Path(__file__).parent / "fixtures/bundle-format-1"
 def test_a_bundle_holds_what_it_promises(bundle):
     manifest = bundle.manifest
     names = {"model.pte", QUANTIZED, "README.md", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
-    names |= {"tokenizer_android.json", "templates.json", "app/qexport.json", "app/Conversation.kt"}
+    names |= {"tokenizer_android.json", "templates.json", "recipe.yaml", "app/qexport.json", "app/Conversation.kt"}
     found = {path.relative_to(bundle.path).as_posix() for path in bundle.path.rglob("*") if path.is_file()}
     assert set(manifest.files) == names == found - {"manifest.json"}
     assert qexport.Bundle.open(bundle.path) == bundle
@@ -86,6 +86,7 @@ def test_a_bundle_one_byte_over_its_budget_exits_3(capsys, bundle, checkpoint, t
     files = device_files(bundle)
     size = sum(files.values())
     options = tiny_options | {"soc": "SM8550", "max_size": size - 1, "out": tmp_path}
+    options["recipe"] = bundle.path / "recipe.yaml"  # the default would choose a smaller mix
     result = run(capsys, checkpoint, *flags(options), "--json")
     error = json.loads(result.out)["error"]
     assert (result.code, error["kind"]) == (3, "gate"), result.err
@@ -170,9 +171,11 @@ def test_whatever_changes_the_integers_changes_the_cache_key(checkpoint, tiny_op
         key(recipe=tmp_path / "recipe.yaml"),
         key(context=128),
         key(calib_tokens=64),
+        key(soc="SM8850"),  # whose speeds give another mix
     ]
-    assert len({key(), *others}) == 6
-    assert key() == key(shutil.copytree(checkpoint, tmp_path / "copy"), "SM8850", mode="kv", shards=2)
+    assert len({key(), *others}) == 7
+    assert key() == key(shutil.copytree(checkpoint, tmp_path / "copy"), "SM8650", mode="kv", shards=2)
+    assert key(recipe="16a4w") == key(soc="SM8850", recipe="16a4w")
 
 
 def test_a_damaged_cache_entry_is_built_again(bundle):

@@ -5,20 +5,18 @@ import resource
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import qexport
-from qexport.bundle.manifest import QUANTIZED
-from qexport.host.cache import Entry
-from qexport.quantize.quantization import _quantize
+from qexport.events import ignore
+from qexport.host.stages import Stages
+from qexport.quantize.preparation import prepare
 from qexport.verify import float_check
 from qexport.worker import emulation
 
 from support.opening import opened, planned
-from support.pipeline import calibration_windows, quiet
 from support.processes import flags, have_ended, heed_ctrl_c, wait_for
 
 
@@ -88,18 +86,12 @@ def test_a_kill_while_compiling_loses_no_finished_shard(bundle, checkpoint, tiny
     assert again.verify().runs[0].layers == 2
 
 
-def test_only_a_run_that_resumes_skips_the_float_check(checkpoint, monkeypatch):
-    work = planned(checkpoint), opened(checkpoint), SimpleNamespace(windows=calibration_windows())
-    begun = Entry("test", "begun")
-
-    def kill_after_one_section(done, total):
-        if done:
-            raise KilledError
-
-    with pytest.raises(KilledError):
-        _quantize(*work, begun, kill_after_one_section)
+def test_only_a_float_check_that_passed_is_skipped_the_next_time(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("QEXPORT_CACHE", str(tmp_path))
+    stages, loaded = Stages(ignore, forks=False), opened(checkpoint)
+    rotation = prepare(stages, planned(checkpoint), loaded)
     monkeypatch.setattr(float_check, "TOLERANCE", -1)
-    _quantize(*work, begun, quiet)
-    assert begun.has(QUANTIZED)
-    with pytest.raises(qexport.GateError, match="differs from the original"):
-        _quantize(*work, Entry("test", "not-begun"), quiet)
+    assert prepare(stages, planned(checkpoint), loaded) == rotation and rotation.is_file()
+    for _ in range(2):
+        with pytest.raises(qexport.GateError, match="differs from the original"):
+            prepare(stages, planned(checkpoint, recipe="16a8w"), loaded)

@@ -141,10 +141,13 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
     if options.max_size is not None and is_over_budget(options.max_size, download):
         raise over_budget(options.max_size, download, False, [*_alternatives(options, settings, architecture, prefill)])
     blocks = [] if aim else sorted(set(_block_notes(architecture, recipe)))
-    hints = [stand_in.note_on(aim, recipe)] if aim else _speed_notes(architecture, recipe, target)
+    timed = stand_in.without_blocks(recipe) if aim == "balance" else recipe
+    hints = (
+        [stand_in.NOTE.format(recipe.summary)] if aim in ("size", "kl") else _speed_notes(architecture, timed, target)
+    )
     warnings = [
         *device_warnings(target, soc, architecture, recipe, options.runtime, estimates),
-        *budget_warnings(options.max_size, download),
+        *budget_warnings(None if aim else options.max_size, download),
     ]
     ending = (soc.name, recipe.name, target.kind) if compiles else (recipe.name, "quantized")
     return Plan(
@@ -181,7 +184,7 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
         calib_tokens=tokens,
         out=output_for(options, model.source.location, *ending),
         estimates=estimates,
-        speed=modelled_speed(architecture, stand_in.without_blocks(recipe) if aim == "balance" else recipe, target),
+        speed=modelled_speed(architecture, timed, target),
         notes=[*model.notes, *(target.runner.notes(target) if compiles else ()), *sink_notes(target), *blocks, *hints],
         model_notes=[*model.notes, *blocks],
         warnings=warnings,
@@ -193,8 +196,8 @@ def _aim(options: ExportOptions, settings: _Settings, model: Architecture, prefi
         return "kl" if options.max_size is None else "size"
     if not is_balanced(options.recipe or settings.soc.default_recipe):
         return None
-    fits = options.max_size is None or _download(options, settings, model, prefill) <= options.max_size
-    return "balance" if fits else "size"
+    is_too_large = options.max_size and is_over_budget(options.max_size, _download(options, settings, model, prefill))
+    return "size" if is_too_large else "balance"
 
 
 def output_for(options: ExportOptions, model: str, *ending: str) -> str:

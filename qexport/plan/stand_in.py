@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from qexport.plan.host_needs import estimate
-from qexport.plan.plan import Aim, Plan
+from qexport.plan.plan import Plan
 from qexport.plan.shards import with_shards
 from qexport.plan.speed import modelled_speed
 from qexport.quant_recipes.recipe import BALANCED, EIGHT_BITS, Recipe, WeightFormat, built_in_recipes
@@ -12,7 +12,7 @@ from qexport.quant_recipes.socs import Soc
 # Sixteen bits would double a matrix to save a thousandth of KL.
 FORMATS = (EIGHT_BITS, WeightFormat(bits=4, block=16), WeightFormat(bits=4, block=32), WeightFormat(bits=4))
 EMBEDDING_BITS = (8, 6, 4)
-MEASURES = "The export measures the model and then chooses the mix."
+NOTE = "The export measures the model and then chooses the mix. Until then, the figures are those of {}."
 
 
 def with_smaller_embedding(pattern: Recipe) -> Recipe:
@@ -29,12 +29,6 @@ def stand_ins(base: Recipe, soc: Soc) -> Iterator[Recipe]:
     return (recipe for recipe in recipes if not recipe.obstacle(soc))
 
 
-def note_on(aim: Aim, recipe: Recipe) -> str:
-    if aim == "balance":
-        return f"{MEASURES} It will have at most this size, and about this speed."
-    return f"{MEASURES} Until then, the figures are those of {recipe.summary}."
-
-
 def without_blocks(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"weights": WeightFormat(bits=recipe.weights.bits)})
 
@@ -46,7 +40,7 @@ def with_mix(plan: Plan, recipe: Recipe) -> Plan:
         update={
             "aim": None,
             "recipe_details": recipe,
-            "notes": [note for note in plan.notes if not note.startswith(MEASURES)],
+            "notes": [note for note in plan.notes if note != NOTE.format(plan.recipe_details.summary)],
             "kv_bits": recipe.kv_bits,
             "shards": target.shards,
             "estimates": estimate(plan.architecture, recipe, target, plan.workload),

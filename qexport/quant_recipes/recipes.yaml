@@ -1,7 +1,7 @@
 # The built-in recipes, in the format of a recipe file. Activations are always 16-bit.
 # By name, the first measures the model for a better mix than its own. As a file's `base`, it is these formats.
 - name: 16a4w_block
-  description: 4-bit weights, in blocks or per channel, with the most sensitive projections at 8 bits
+  description: 4-bit weights, in blocks or per channel, with 8 bits where the model is most sensitive
   weights: {bits: 4, block: 16}
   overrides:
     - {projections: [k_proj, v_proj, down_proj], bits: 8}

@@ -69,14 +69,15 @@ def choose_mix(
         quantized = finished_quantization(stages, trial, checkpoint, corpus)
         return mix.predicted_kl, stages.result_of(measuring(stages, trial, checkpoint, quantized, corpus)).quality.kl
 
-    if plan.aim == "balance":
-        mix = stages.aside("mix", partial(chooser.balanced, plan.recipe_details))
-        aim = "the closest to float for its size and speed"
-    elif plan.max_size is None:
+    room = plan.max_size and plan.max_size - tokenizer_bytes
+    balanced = stages.aside("mix", partial(chooser.balanced, plan.recipe_details)) if plan.aim == "balance" else None
+    if balanced and (room is None or file_bytes(balanced)[1] <= room):
+        mix, aim = balanced, "the closest to float for its size and speed"
+    elif room is None:
         mix = _settle(stages, chooser.fastest_within, kl, plan.max_kl, KL_SHARE)
         aim = f"the fastest under a KL of {plan.max_kl:g}"
     else:
-        mix = _settle(stages, chooser.closest_within, file_bytes, plan.max_size - tokenizer_bytes, SIZE_SHARE)
+        mix = _settle(stages, chooser.closest_within, file_bytes, room, SIZE_SHARE)
         aim = f"the closest to float in {plan.max_size:,} bytes"
     return with_mix(plan, mix.recipe), ChosenMix(aim=aim, predicted_kl=mix.predicted_kl)
 

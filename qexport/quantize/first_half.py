@@ -166,7 +166,7 @@ def shared_stages(plan: Plan, listener: Listener) -> list[Entry]:
     checkpoint = fetch_checkpoint(stages, plan)
     corpus = calibration_text(stages, plan, checkpoint)
     if plan.aim == "balance":
-        plan, _ = choose_mix(stages, plan, checkpoint, corpus)
+        plan, _ = choose_mix(stages, plan.model_copy(update={"max_size": None}), checkpoint, corpus)
     shared_work = find_sensitivities if plan.aim else finished_quantization
     shared_work(stages, plan, checkpoint, corpus)
     return stages.entries

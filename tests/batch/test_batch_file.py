@@ -53,11 +53,11 @@ def test_format_1_expands_into_named_jobs_that_share_work(write, clean, tmp_path
         "SM8450-16a8w-hybrid": 1,
         "SM8550-16a4w_block-kv": 2,
         "SM8550-16a4w_block-hybrid": 2,
-        "SM8750-16a4w_block-kv": 2,
-        "SM8750-16a4w_block-hybrid": 2,
-        "SM8650-16a8w-hybrid-context64": 3,
-        "SM8650-16a8w-hybrid-context128": 4,
-        "flagship": 2,
+        "SM8750-16a4w_block-kv": 3,
+        "SM8750-16a4w_block-hybrid": 3,
+        "SM8650-16a8w-hybrid-context64": 4,
+        "SM8650-16a8w-hybrid-context128": 5,
+        "flagship": 3,
     }
     assert {(job.plan.model, job.plan.calib_file) for job in plan.jobs} == {
         (str(tmp_path / "tiny [modèle]"), str(tmp_path / "prose.txt"))
@@ -121,7 +121,7 @@ jobs:
         "line 14, job 8, adapter: The adapter",
         "line 14, job 8, calib: Cannot read",
         "line 14, job 8, eval_text: Cannot read",
-        "line 15, job 9, max_size: The device's files would take",
+        "line 15, job 9, max_size: No mix fits",
         "line 16, job 10, max_size: max_size is 'lots'",
         "line 16, job 10, soc: The SoC 'nothing'",
         "line 16, job 10, recipe: The recipe",
@@ -275,9 +275,9 @@ def test_a_dry_run_lists_the_jobs_and_writes_nothing(write, clean, capsys, tmp_p
     without_data = re.sub(r"(?m)^ +calib: .*\n", "", clean)  # which a worker would read
     arguments = "batch", write(without_data), "--out", tmp_path / "[red]out", "--dry-run"
     table, document = run(capsys, *arguments).out, run(capsys, *arguments, "--json").out
-    assert "Jobs: 9. Quantizations: 4. Out: [red]out" in table
+    assert "Jobs: 9. Quantizations: 5. Out: [red]out" in table
     assert re.search(
-        r"flagship +export +SM\d+ +16a4w_block +2 +[\d.]+ MB +[\d,]+ tokens/s +[\d.]+ .B +\d+ (s|min)", table
+        r"flagship +export +SM\d+ +16a4w_block +3 +[\d.]+ MB +[\d,]+ tokens/s +[\d.]+ .B +\d+ (s|min)", table
     )
     jobs = json.loads(document)["jobs"]
     notes = [f"Note: {job['name']}: {note}" for job in jobs for note in job["plan"]["notes"]]

@@ -52,7 +52,7 @@ def attempt(cli, capsys, checkpoint, tmp_path, monkeypatch):
         ("--soc SM8550 --context 128 --prefill 128", ["prefill 128 is not shorter", "--prefill 32"]),
         ("--soc SM8550 --context 4096", ["context 4096", "--context 2048"]),
         ("--soc SM8550 --max-size 1,5GB", ["max_size is '1,5GB'", "such as 120MB"]),
-        ("--soc SM8550 --max-size 120", ["--max-size is 120 bytes", "No recipe fits in any layout or mode"]),
+        ("--soc SM8550 --max-size 120", ["--max-size of 120 bytes", "No recipe fits in any layout or mode"]),
         ("--soc SM8550 --calib absent.txt", ["absent.txt", "No such file"]),
         ("--soc SM8550 --shards 3", ["3 shards", "2 layers"]),
         ("--soc SM8550 --runtime 1.0", ["1.0 is too old", "1.1 or later"]),

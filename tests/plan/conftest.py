@@ -15,3 +15,10 @@ def configured(checkpoint, tmp_path):
         return tmp_path
 
     return make
+
+
+@pytest.fixture
+def fixed_blocks(tmp_path):
+    """The default's formats, with nothing measured."""
+    (tmp_path / "blocks.yaml").write_text("base: 16a4w_block\n")
+    return tmp_path / "blocks.yaml"

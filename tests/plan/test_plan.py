@@ -80,8 +80,8 @@ def test_an_unlisted_family_is_marked_and_must_be_verified(configured):
 
 
 @pytest.mark.parametrize("head_size", [20, 40])
-def test_the_plan_says_where_a_block_does_not_fit(configured, head_size):
-    note = plan_export(configured(head_dim=head_size), "SM8550").notes[0]
+def test_the_plan_says_where_a_block_does_not_fit(configured, fixed_blocks, head_size):
+    note = plan_export(configured(head_dim=head_size), "SM8550", recipe=fixed_blocks).notes[0]
     assert f"{2 * head_size} inputs of o_proj" in note and "it is 4-bit per channel" in note
 
 
@@ -141,15 +141,15 @@ def test_what_is_no_size_is_refused(checkpoint, written):
         plan_export(checkpoint, "SM8550", max_size=written)
 
 
-def test_a_budget_is_judged_by_the_estimate(configured):
-    folder = configured(**SMOLLM2_1_7B)  # whose file has 1402 MB with the default recipe
+def test_a_budget_is_judged_by_the_estimate(configured, fixed_blocks):
+    folder = configured(**SMOLLM2_1_7B)  # whose file has 1402 MB with that recipe
     with pytest.raises(
         InputError, match=r"1,4\d\d.* 1,200.0 MB. These fit:\n  --recipe 16a4w: .*least accurate\n  --recipe auto: .*$"
     ) as refusal:
-        plan_export(folder, "SM8550", max_size="1.2GB")
+        plan_export(folder, "SM8550", max_size="1.2GB", recipe=fixed_blocks)
     assert refusal.value.key == "max_size"
     assert not plan_export(folder, "SM8550", max_size="1.2GB", recipe="16a4w").warnings
-    assert "close to the --max-size" in plan_export(folder, "SM8550", max_size="1.4GB").warnings[0]
+    assert "close to the --max-size" in plan_export(folder, "SM8550", max_size="1.4GB", recipe=fixed_blocks).warnings[0]
 
 
 SMOLLM2_135M = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
