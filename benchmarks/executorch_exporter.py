@@ -1,7 +1,7 @@
 """The peer of the benchmarks: ExecuTorch's own Qualcomm LLM exporter, run from its wheel with SmolLM2's recipe.
 
 python benchmarks/executorch_exporter.py prepare WORK_DIR [LLAMA_CHECKPOINT]
-python benchmarks/executorch_exporter.py export WORK_DIR CALIBRATION.txt
+python benchmarks/executorch_exporter.py export WORK_DIR CALIBRATION.txt SOC
 python benchmarks/executorch_exporter.py simulate WORK_DIR CALIBRATION.txt SOC [SOC ...]
 
 The wheel cannot do this unaided: it converts checkpoints with torchtune, which does not import beside this
@@ -61,7 +61,7 @@ def do_without_torchtune():
         sys.modules[module] = mock.MagicMock()
 
 
-def export(work, calibration, soc="SM8550"):
+def export(work, calibration, soc):
     from qexport.host import sdk
 
     sdk.activate()
@@ -94,6 +94,8 @@ def export(work, calibration, soc="SM8550"):
     package = "executorch.examples.qualcomm.oss_scripts.llama"
     from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 
+    from qexport.htp.cycles import watching_compiler
+
     build, counts = QnnBackend._build_op_wrappers, []
 
     def counted(*arguments):
@@ -103,9 +105,11 @@ def export(work, calibration, soc="SM8550"):
     with (
         mock.patch(f"{package}.dataset.builders.collect_lm_eval_tokens", windows),
         mock.patch.object(QnnBackend, "_build_op_wrappers", counted),
+        watching_compiler() as costs,
     ):
         runpy.run_module(f"{package}.llama", run_name="__main__")
-    (work / "qnn_ops.json").write_text(json.dumps(sum(counts)))
+    facts = {"qnn_ops": sum(counts), "bytes": next(work.glob("*.pte")).stat().st_size}
+    (work / "file.json").write_text(json.dumps(facts | {name: cost.microseconds for name, cost in costs.items()}))
 
 
 def simulate(work, calibration, *socs):

@@ -2,7 +2,7 @@
 
 python benchmarks/speed.py CALIBRATION.txt EVALUATION.txt WORK_DIR [PART ...]
 
-peer:     ExecuTorch's exporter, and qexport on the same work, on its default export, and on that without a network
+peer:     ExecuTorch's exporter, and qexport on the same work and on its default export
 kills:    the default export, killed once as it rounds and once as it compiles
 auto:     `--recipe auto --max-size 120MB`, against the default export
 1.7b:     the default export of SmolLM2-1.7B, against that of the 135M
@@ -27,7 +27,6 @@ import qexport
 
 QEXPORT = [sys.executable, "-m", "qexport"]
 PEER = [sys.executable, Path(__file__).with_name("executorch_exporter.py")]
-CHAT = Path(__file__).with_name("chat.txt")
 CHIPS = ["SM8550", "SM8650", "SM8750", "SM8850"]
 # Random weights have no quality to measure, and neither stage that reads text sets the peak.
 SHORT_TEXTS = ["--calib-tokens", 1024, "--eval-tokens", 256]
@@ -64,23 +63,16 @@ class Benchmark:
     def peer(self):
         ours = {
             "default": self.default,
-            "offline": self.export("offline", self.small[:-2], HF_HUB_OFFLINE="1"),
             "same-work": self.export("same-work", [*self.small, *SAME_WORK]),
         }
         folder = self.work / "executorch"
         subprocess.run([*PEER, "prepare", folder], check=True, capture_output=True)
-        theirs = run([*PEER, "export", folder, self.calibration], self.work, "executorch")
-        size, ops = next(folder.glob("*.pte")).stat().st_size, (folder / "qnn_ops.json").read_text()
-        print(f"executorch: {theirs}; file {size / 1e6:.1f} MB, {ops} QNN ops")
+        # For the chip with SM8550's HTP whose cycles QNN counts, so that quality.py needs no second run.
+        theirs = run([*PEER, "export", folder, self.calibration, "SA8255"], self.work, "executorch")
+        print(f"executorch: {theirs}; {(folder / 'file.json').read_text()}")
         for name, cost in ours.items():
             time, memory, resident = (mine / other for mine, other in zip(cost[:3], theirs[:3], strict=True))
             print(f"{name} to it: time {time:.3f}, memory {memory:.2f} (resident sizes {resident:.2f})", flush=True)
-        for name in ("default", "offline"):
-            bundle = qexport.Bundle.open(self.work / name)
-            wiki, chat = (bundle.evaluate(eval_text=text, eval_tokens=8192).quality for text in (self.evaluation, CHAT))
-            print(
-                f"{name}: WikiText {wiki.perplexity_change:+.1%}, KL {wiki.kl:.4f}; chat KL {chat.kl:.4f}", flush=True
-            )
 
     def kills(self):
         """Each kill costs what the runs take together beyond the whole export."""
@@ -135,7 +127,7 @@ PARTS = {
     "kills": Benchmark.kills,
     "auto": Benchmark.auto,
     "1.7b": Benchmark.large,
-    "llama-3b": lambda benchmark: benchmark.shape("llama-3b", LLAMA_3_2_3B, "SM8750", "14GB"),
+    "llama-3b": lambda benchmark: benchmark.shape("llama-3b", LLAMA_3_2_3B, "SM8750", "8GB"),
     "gemma-1b": lambda benchmark: benchmark.shape("gemma-1b", GEMMA_3_1B, "SM8750", "8GB"),
     "gemma-1b-v69": lambda benchmark: benchmark.shape("gemma-1b-v69", GEMMA_3_1B, "SM8450", "10GB"),
     "chips": Benchmark.chips,

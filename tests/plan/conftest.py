@@ -11,6 +11,7 @@ def configured(checkpoint, tmp_path):
         config = json.loads((checkpoint / "config.json").read_text())
         (tmp_path / "config.json").write_text(json.dumps(config | changes))
         for name in ("model.safetensors", "tokenizer.json"):
+            (tmp_path / name).unlink(missing_ok=True)
             (tmp_path / name).symlink_to(checkpoint / name)
         return tmp_path
 

@@ -83,7 +83,7 @@ def test_no_other_mix_beats_the_default_without_being_larger_or_slower(configure
     folder = configured(**SIZES, head_dim=64)
     problem, plan = Problem(folder, soc), plan_export(folder, soc)
     recipe, predicted = problem.chooser.balanced(plan.recipe_details)
-    assert predicted == pytest.approx(problem.kl(recipe)) and predicted < problem.kl(plan.recipe_details)
+    assert predicted == pytest.approx(problem.kl(recipe)) and problem.speed(recipe) > problem.speed(plan.recipe_details)
     size, speed = problem.size(recipe), problem.speed(recipe)
     assert size <= plan.estimates.file_bytes and speed > 0.96 * plan.speed.decode_tokens_per_second
     others = [other for other in problem.neighbours(recipe) if other.kv_bits == 16]
