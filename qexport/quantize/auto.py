@@ -7,7 +7,9 @@ from pathlib import Path
 from qexport.bundle.manifest import QUANTIZED, ChosenMix
 from qexport.data.calibration import Corpus
 from qexport.events import Advance, Notice
+from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
+from qexport.host.snapshots import Snapshots
 from qexport.host.stages import Stages
 from qexport.models.sections import Decoder
 from qexport.plan.plan import Plan
@@ -28,17 +30,21 @@ FileBytes = Callable[[Plan, Path], int]  # compiles a quantized model, and retur
 
 def find_sensitivities(stages: Stages, plan: Plan, checkpoint: Checkpoint, corpus: Corpus) -> Sensitivities:
     entry = stages.entry("sensitivities", checkpoint.identity, plan.text_identity(), plan.device, corpus.windows)
-    work = partial(_measure, plan, checkpoint, corpus, prepare(stages, plan, checkpoint))
+    work = partial(_measure, plan, checkpoint, corpus, prepare(stages, plan, checkpoint), entry)
     return stages.result_of(stages.pending("Measure sensitivities", entry, Sensitivities, work, device=plan.device))
 
 
 def _measure(
-    plan: Plan, checkpoint: Checkpoint, corpus: Corpus, rotation: Path | None, advance: Advance
+    plan: Plan, checkpoint: Checkpoint, corpus: Corpus, rotation: Path | None, entry: Entry, advance: Advance
 ) -> Sensitivities:
     keep_freed_memory()
     decoder, recipe = Decoder(checkpoint.float_model(), plan.context), plan.recipe_details
-    found = measure_sensitivities(decoder, corpus.windows, recipe, advance, plan.device, read_rotation(rotation))
+    snapshots = Snapshots(entry, checkpoint.check_unchanged)
+    found = measure_sensitivities(
+        decoder, corpus.windows, recipe, advance, plan.device, read_rotation(rotation), snapshots
+    )
     checkpoint.check_unchanged()
+    snapshots.discard()
     return found
 
 

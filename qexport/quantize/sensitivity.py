@@ -8,21 +8,22 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qexport.data.calibration import short_windows
 from qexport.events import Advance
-from qexport.host.threads import in_rounds, in_threads, threads_per_op
-from qexport.models.layers import AttentionLayer
-from qexport.models.sections import Decoder, Head, projections, with_rough_products, with_shared_tensors
-from qexport.models.wiring import KEYS, TOKENS, VALUES
+from qexport.host.snapshots import Snapshots
+from qexport.host.threads import in_threads, threads_per_op
+from qexport.models.sections import Decoder, projections, with_rough_products, with_shared_tensors
+from qexport.models.wiring import TOKENS
 from qexport.plan.memory_needs import MEASURED_TOKENS
 from qexport.plan.stand_in import EMBEDDING_BITS
 from qexport.quant_recipes.recipe import HEAD, Recipe
+from qexport.quantize.gradients import Meter, head_gradients
 from qexport.quantize.mix import Sensitivities, formats_for
 from qexport.quantize.quantizer import SectionQuantizer
 from qexport.quantize.rounding import is_too_coarse, round_table, round_to_nearest
@@ -43,6 +44,25 @@ class _Rounded(NamedTuple):
     reaches: list[dict[str, Tensor]]  # for each window apart: projection -> each token's share of that error
 
 
+@dataclass
+class _Progress:
+    """All that a later run needs to go on."""
+
+    fitted: list[Wires]
+    # Rounding looks better on the text that it was fitted to, so these windows are kept apart for the gradients.
+    apart: list[Wires]
+    gradients: list[Wires]
+    rounded: dict[str, _Rounded] = field(default_factory=dict)
+    sections: list[dict[str, dict[str, float]]] = field(default_factory=list)  # from the head down
+    cache: float = 0.0
+    steps: int = 0
+
+    @property
+    def scale(self) -> float:
+        """From a sum of squares to KL."""
+        return 1 / (2 * sum(stream[TOKENS].numel() for stream in self.apart))
+
+
 @torch.no_grad()
 @threads_per_op(1)
 def measure_sensitivities(
@@ -52,45 +72,53 @@ def measure_sensitivities(
     advance: Advance,
     device: str = "cpu",
     rotation: Tensor | None = None,
+    snapshots: Snapshots | None = None,
 ) -> Sensitivities:
     pieces = short_windows(windows)
-    length = len(pieces[0])
-    decoder = Decoder(decoder.model, length)
+    decoder = Decoder(decoder.model, len(pieces[0]))
     quantizer = SectionQuantizer(decoder, recipe.model_copy(update={"kv_bits": 8}), device, rotation)
     names = [name for name in decoder.section_names if name not in decoder.ropes]
-    streams = [{TOKENS: torch.tensor([piece], device=device)} for piece in pieces[: MEASURED_TOKENS // length]]
-    # Rounding looks better on the text that it was fitted to, so a third is kept apart for the gradients.
+    steps = [(_embed if name.startswith("embedding") else _go_forward, name) for name in names]
+    steps += [(_go_back, name) for name in reversed(names) if not name.startswith("embedding")]
+    progress = (snapshots and snapshots.latest()) or _begun(pieces[: MEASURED_TOKENS // decoder.context], device)
+    for step, name in steps[progress.steps :]:
+        advance(progress.steps, len(steps))
+        step(quantizer, name, progress)
+        progress.steps += 1
+        if snapshots:
+            snapshots.offer(progress)
+    embedding = {bits: _embedding_cost(quantizer, bits, progress) for bits in EMBEDDING_BITS}
+    return Sensitivities(sections=progress.sections[::-1], cache=progress.cache, embedding=embedding)
+
+
+def _begun(pieces: list[list[int]], device: str) -> _Progress:
+    streams = [{TOKENS: torch.tensor([piece], device=device)} for piece in pieces]
     apart = streams[-math.ceil(len(streams) / 3) :]
-    fitted, rounded = streams[: -len(apart)] or [dict(apart[0])], {}
-    for step, name in enumerate(names):
-        advance(step, 2 * len(names))
-        if name.startswith("embedding"):
-            for stream in (*fitted, *apart):
-                (wire,) = quantizer.wiring.sections[name].outputs
-                stream[wire] = quantizer.float_section(name, stream[TOKENS][0].cpu()).table[None]
-        else:
-            rounded[name] = _forward(quantizer, name, fitted, apart)
-
-    gradients: list[Wires] = [{} for _ in apart]
-    sections, cache, scale = [], 0.0, 1 / (2 * len(apart) * length)
-    for step, name in enumerate(reversed(rounded)):
-        advance(len(names) + step, 2 * len(names))
-        squares, peaks = _backward(quantizer, name, rounded[name], apart, gradients)
-        costs = rounded[name].errors.items()
-        sections.append(
-            {role: {form: scale * float(rows @ squares[role]) for form, rows in own.items()} for role, own in costs}
-        )
-        # An error that is uniform over one step has a twelfth of its square for a variance.
-        cache += scale * sum((peak / 127) ** 2 / 12 * float(squares[store]) for store, peak in peaks.items())
-    embedding = {bits: scale * _embedding_cost(quantizer, bits, apart, gradients) for bits in EMBEDDING_BITS}
-    return Sensitivities(sections=sections[::-1], cache=cache, embedding=embedding)
+    return _Progress(streams[: -len(apart)] or [dict(apart[0])], apart, [{} for _ in apart])
 
 
-def _forward(quantizer: SectionQuantizer, name: str, fitted: list[Wires], apart: list[Wires]) -> _Rounded:
+def _embed(quantizer: SectionQuantizer, name: str, progress: _Progress) -> None:
+    (wire,) = quantizer.wiring.sections[name].outputs
+    for stream in (*progress.fitted, *progress.apart):
+        stream[wire] = quantizer.float_section(name, stream[TOKENS][0].cpu()).table[None]
+
+
+def _go_back(quantizer: SectionQuantizer, name: str, progress: _Progress) -> None:
+    rounded, scale = progress.rounded.pop(name), progress.scale
+    squares, peaks = _backward(quantizer, name, rounded, progress.apart, progress.gradients)
+    errors = rounded.errors.items()
+    progress.sections.append(
+        {role: {form: scale * float(rows @ squares[role]) for form, rows in own.items()} for role, own in errors}
+    )
+    # An error that is uniform over one step has a twelfth of its square for a variance.
+    progress.cache += scale * sum((peak / 127) ** 2 / 12 * float(squares[store]) for store, peak in peaks.items())
+
+
+def _go_forward(quantizer: SectionQuantizer, name: str, progress: _Progress) -> None:
     """The windows `apart` keep every section's input, for the way back."""
     section = quantizer.float_section(name, slice(FEW_TOKENS))
-    statistics = quantizer.observe(name, section, fitted, advances=True)
-    for stream in fitted:
+    statistics = quantizer.observe(name, section, progress.fitted, advances=True)
+    for stream in progress.fitted:
         for wire in stream.keys() - quantizer.wiring.read_after(name):
             del stream[wire]
     readers = list(dict.fromkeys(statistics.reads_like.values()))
@@ -116,7 +144,7 @@ def _forward(quantizer: SectionQuantizer, name: str, fitted: list[Wires], apart:
 
     lost = dict(zip(statistics.reads_like, in_threads(errors, statistics.reads_like), strict=True))
     section = with_rough_products(section)
-    return _Rounded(statistics, lost, in_threads(reach, apart))
+    progress.rounded[name] = _Rounded(statistics, lost, in_threads(reach, progress.apart))
 
 
 def _errors(matrix: Tensor, importance: Tensor, input_range_ratio: float) -> dict[str, Tensor]:
@@ -131,14 +159,14 @@ def _errors(matrix: Tensor, importance: Tensor, input_range_ratio: float) -> dic
 def _backward(
     quantizer: SectionQuantizer, name: str, rounded: _Rounded, apart: list[Wires], gradients: list[Wires]
 ) -> tuple[dict[str, Any], dict[str, float]]:
-    """Turns the `gradients` of a section's outputs into those of its inputs. Returns what a `_Meter` sums and finds."""
+    """Turns the `gradients` of a section's outputs into those of its inputs. Returns what a `Meter` sums and finds."""
     if name == "head":
         (wire,) = quantizer.wiring.sections[name].inputs
         head = [
             functools.partial(quantizer.float_section, name, piece) for piece in quantizer.decoder.vocabulary_pieces
         ]
         hidden = torch.cat([stream[wire] for stream in apart], 1)
-        found, squares = _start(head, hidden, torch.cat([reach[HEAD] for reach in rounded.reaches]))
+        found, squares = head_gradients(head, hidden, torch.cat([reach[HEAD] for reach in rounded.reaches]))
         for known, own in zip(gradients, found.chunk(len(apart), 1), strict=True):
             known[wire] = own
         return {HEAD: squares}, {}
@@ -147,9 +175,9 @@ def _backward(
     section = with_rough_products(section)
 
     @torch.enable_grad()
-    def run(window: tuple[Wires, Wires, dict[str, Tensor]]) -> _Meter:
+    def run(window: tuple[Wires, Wires, dict[str, Tensor]]) -> Meter:
         (stream, known, reach), own = window, with_shared_tensors(section)
-        meter, wires = _Meter(own, reach), stream.keys() & quantizer.wiring.sections[name].inputs
+        meter, wires = Meter(own, reach), stream.keys() & quantizer.wiring.sections[name].inputs
         leaves = {wire: stream[wire].detach().requires_grad_() for wire in wires}
         outputs = quantizer.run(name, own, leaves, known)
         torch.autograd.backward(list(outputs.values()), [known.pop(wire) for wire in outputs])
@@ -161,74 +189,14 @@ def _backward(
     return {key: sum(meter.squares[key] for meter in meters) for key in meters[0].squares}, peaks
 
 
-def _start(pieces: Sequence[Callable[[], Head]], hidden: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient of the head's input, and the squared ones of its rows. Its `pieces` are never held together."""
-
-    def draw(numbered: tuple[int, Callable[[], Head]]) -> Tensor:
-        """The piece's share of the chances as a logarithm, and a token of it for each row."""
-        logits = numbered[1]()(hidden)[0][0]
-        chance = torch.rand(len(logits), 1, generator=torch.Generator().manual_seed(numbered[0] + 1))
-        return torch.stack([logits.logsumexp(-1), _drawn(logits, chance)])
-
-    shares, tokens = torch.stack(in_threads(draw, enumerate(pieces)), -1)
-    chosen = _drawn(shares, torch.rand(len(shares), 1, generator=torch.Generator().manual_seed(0)))
-    total = shares.logsumexp(-1, keepdim=True)
-
-    @torch.enable_grad()
-    def back(index: int) -> tuple[Tensor, Tensor]:
-        head, leaf, own = pieces[index](), hidden.detach().requires_grad_(), chosen == index
-        meter, logits = _Meter(head, {HEAD: reach}), head(leaf)[0][0]
-        gradient = (logits.detach() - total).exp_()
-        gradient[own, tokens[own, index].long()] -= 1
-        return torch.autograd.grad(logits, leaf, gradient)[0], meter.squares[HEAD]
-
-    found, squares = torch.zeros_like(hidden), []
-    for some in in_rounds(list(range(len(pieces)))):
-        for gradient, rows in in_threads(back, some):
-            found += gradient
-            squares.append(rows)
-    return found, torch.cat(squares)
-
-
-def _drawn(logits: Tensor, chance: Tensor) -> Tensor:
-    return (logits.softmax(-1).cumsum(-1)[:, :-1] < chance.to(logits.device)).sum(-1)
-
-
-def _embedding_cost(quantizer: SectionQuantizer, bits: int, streams: list[Wires], gradients: list[Wires]) -> float:
+def _embedding_cost(quantizer: SectionQuantizer, bits: int, progress: _Progress) -> float:
     """A token's row has the same error wherever it occurs, so its gradients add up before they are squared."""
     recipe, total = quantizer.recipe.model_copy(update={"embedding_bits": bits}), 0.0
     wires = [section.outputs[0] for section in quantizer.wiring.sections.values() if section.kind == "embedding"]
-    for (stream, known), wire in itertools.product(zip(streams, gradients, strict=True), wires):
+    for (stream, known), wire in itertools.product(zip(progress.apart, progress.gradients, strict=True), wires):
         rows, gradient = stream[wire][0], known[wire][0]
         errors = round_table(rows, recipe.table_bits(rows.shape[1])).dequantize() - rows
         _, kinds = stream[TOKENS][0].unique(return_inverse=True)
         summed = torch.zeros_like(gradient).index_add_(0, kinds, gradient)
         total += float((summed[kinds] * gradient * errors.square()).sum())
-    return total
-
-
-class _Meter:
-    """Sums the squared gradients at the outputs of one section's projections, and at its keys and values."""
-
-    def __init__(self, section: nn.Module, reaches: dict[str, Tensor]) -> None:
-        """The hooks stay, so the section is a copy."""
-        self.squares: dict[str, Any] = defaultdict(float)
-        self.peaks: dict[str, float] = defaultdict(float)
-        self._unread = dict(reaches)  # a window takes several calls
-        for name, projection in projections(section).items():
-            if name in reaches:
-                projection.register_forward_hook(functools.partial(self._output, name))
-        if isinstance(section, AttentionLayer):
-            section.register_forward_hook(self._cache)
-
-    def _output(self, name: str, module: nn.Module, arguments: Any, output: Tensor) -> None:
-        reach, self._unread[name] = self._unread[name].tensor_split([output.shape[:-1].numel()])
-        output.register_hook(lambda gradient: self._add(name, reach @ gradient.flatten(0, -2).square()))
-
-    def _cache(self, module: nn.Module, arguments: Any, outputs: tuple[Tensor, ...]) -> None:
-        for name, states in zip((KEYS, VALUES), outputs[1:], strict=False):
-            self.peaks[name] = max(self.peaks[name], float(states.detach().abs().max()))
-            states.register_hook(lambda gradient, name=name: self._add(name, gradient.square().sum()))
-
-    def _add(self, name: str, squares: Tensor) -> None:
-        self.squares[name] += squares
+    return progress.scale * total

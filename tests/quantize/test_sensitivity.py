@@ -2,6 +2,8 @@
 
 import pytest
 
+from qexport.host import snapshots
+from qexport.host.cache import Entry
 from qexport.models.sections import Decoder
 from qexport.quant_recipes.recipe import find_recipe
 from qexport.quantize.sensitivity import measure_sensitivities
@@ -14,8 +16,24 @@ WINDOWS = [random_tokens(CONTEXT, seed) for seed in range(100, 132)]
 PER_CHANNEL = "4-bit per channel"
 
 
-def measure(model):
-    return measure_sensitivities(Decoder(model, CONTEXT), WINDOWS, find_recipe("auto"), quiet)
+def measure(model, advance=quiet, **options):
+    return measure_sensitivities(Decoder(model, CONTEXT), WINDOWS, find_recipe("auto"), advance, **options)
+
+
+def test_a_run_that_is_killed_at_every_step_goes_on_to_the_same_figures(monkeypatch):
+    monkeypatch.setattr(snapshots, "EVERY_SECONDS", 0)
+    model, stored, begun = make_model(), snapshots.Snapshots(Entry("test", "snapshots"), lambda: None), []
+
+    def kill_at_each_new_step(done, total):
+        begun.append(done)
+        if begun.count(done) == 1:
+            raise InterruptedError
+
+    for _ in range(7):
+        with pytest.raises(InterruptedError):
+            measure(model, kill_at_each_new_step, snapshots=stored)
+    assert measure(model, kill_at_each_new_step, snapshots=stored) == measure(model)
+    assert begun == sorted([*range(7)] * 2)
 
 
 def test_it_predicts_what_each_choice_adds_to_kl():
