@@ -86,7 +86,8 @@ def checks_of(target: Target, weights: int, excerpt_layers: int, has_state: bool
     probes = probes_of(methods, has_state)
     if weights <= LARGE_MODEL:
         return [Check(file, target, [method], probes) for method in reversed(methods)]
-    excerpt = target.model_copy(update={"shards": (excerpt_layers,)})
+    # Whatever made the file need shards would not allow the embedding, the head and several layers in one.
+    excerpt = target.model_copy(update={"shards": (1,) * excerpt_layers if target.shards[1:] else (excerpt_layers,)})
     return [Check(file, target, methods[:1], last_step), Check("excerpt", excerpt, methods, probes)]
 
 

@@ -50,7 +50,7 @@ def test_a_host_that_is_short_just_now_gets_warnings(checkpoint, monkeypatch):
     [
         (WIDE, {"soc": "SM8550", "shards": 1}, "6GB", "--shards"),
         (WIDE, {"soc": "SM8550", "context": 32_768}, "5GB", "--context 1024"),
-        (DEEP, {"soc": "SM8450", "shards": 4}, "5GB", "--shards"),
+        (DEEP, {"soc": "SM8450", "shards": 1}, "5GB", "--shards"),
     ],
 )
 def test_an_export_that_cannot_fit_is_refused_with_flags_that_do(

@@ -45,12 +45,13 @@ def test_a_large_model_gets_a_decode_step_and_a_layer_of_each_format(tokenizer, 
 
 
 @pytest.mark.slow
-def test_an_excerpt_has_each_kind_of_layer_and_what_they_share(tokenizer, tmp_path, monkeypatch):
+@pytest.mark.parametrize("shards", [(6,), (3, 3)])
+def test_an_excerpt_has_each_kind_of_layer_and_what_they_share(shards, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("qexport.plan.emulator_runs.LARGE_MODEL", 1000)
     six = {"num_hidden_layers": 6, "layer_types": MIXED * 3}
     model = quantize(make_model("gemma4_text", **CASES["gemma4_text"][0] | six))
     assert excerpt_layers(model) == ["layers.0", "layers.1", "layers.4", "layers.5"]
-    target = make_target(model)
+    target = make_target(model, shards=shards)
     assert verify(compile_file(model, target, tmp_path), model, target, tokenizer).runs[1].logits_error < 0.02
 
 
