@@ -14,7 +14,6 @@ from qexport.tokenizer.tokenizer import Tokenizer
 HELD_OUT_TOKENS = 16_384
 HELD_OUT_SHARE = 8  # of a short text, one part in this many is held out
 TURN_TOKENS = 128
-GRADIENT_WINDOW = 512
 INSTRUCTIONS = (
     "Continue this text:",
     "What comes next?",
@@ -78,12 +77,6 @@ def corpus_from_text(text: str, source: Origin, name: str, tokenizer: Tokenizer,
         windows.append((chat + part)[:context])
     calibration = Calibration(source=source, name=name, tokens=count * context, chat_turns=tokenizer.has_chat)
     return Corpus(calibration=calibration, windows=windows, held_out=tokens[count * context :])
-
-
-def short_windows(windows: list[list[int]]) -> list[list[int]]:
-    """A gradient needs a whole window's activations at once, so long ones are cut. Their starts come first."""
-    length = min(len(windows[0]), GRADIENT_WINDOW)
-    return [window[stop - length : stop] for stop in range(length, len(windows[0]) + 1, length) for window in windows]
 
 
 def _as_chat(tokens: list[int], tokenizer: Tokenizer) -> list[int]:

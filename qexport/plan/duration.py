@@ -10,7 +10,15 @@ from typing import NamedTuple
 from qexport.checkpoints.architecture import Architecture
 from qexport.data.pictures import HELD_OUT_SHARE, MOST
 from qexport.plan.emulator_runs import Check, planned_checks
-from qexport.plan.memory_needs import Workload, rule_heads, rule_heads_on_rows, shard_weights
+from qexport.plan.memory_needs import (
+    GRADIENT_WINDOW,
+    MEASURED_TOKENS,
+    Workload,
+    fits_rotation,
+    rule_heads,
+    rule_heads_on_rows,
+    shard_weights,
+)
 from qexport.quant_recipes.recipe import Recipe
 from qexport.runners.target import Target
 
@@ -27,7 +35,8 @@ PER_RULE_HEAD_ON_ROWS, TRACE_SECONDS_PER_RULE_HEAD = 0.4, 2.5
 PER_EMULATED_WEIGHT, PER_EMULATED_PRODUCT = 9e-8, 2.4e-9
 ANSWER_PASSES = 2 * 24
 THREAD_SHARE = 0.75  # of each further core, that quantizing turns into speed
-MIX_FACTOR, QUANTIZING_PASSES = 2, 1.5
+QUANTIZING_PASSES, MEASURING_PASSES = 1.1, 2.5
+ROTATION_ROWS = 3_000_000  # that are multiplied by a rotation as it is fitted, or cost as much
 FLOAT_CHECK_PICTURES, ENCODER_COMPILING, ENCODER_CHECKING = 4, 10, 50  # in passes of a picture on the host
 
 
@@ -58,7 +67,7 @@ def durations(
     threads = 1 + THREAD_SHARE * (cores - 1)
     once = _quantizing(model, work) / threads if work.quantizes else 0
     seeing = (MOST + FLOAT_CHECK_PICTURES) * _picture(model) if work.quantizes else 0
-    first = once * (MIX_FACTOR if work.chooses_mix else 1) + seeing / threads
+    first = once + (seeing + _preparing(model, recipe, work)) / threads
     last = _finishing(model, recipe, target, work, cores, side_by_side)
     return Durations(
         _rounded(slowness() * (STARTUP_SECONDS + first + last)), *(round(slowness() * part) for part in (once, last))
@@ -96,6 +105,13 @@ def _quantizing(model: Architecture, work: Workload) -> float:
     head = PER_PRODUCT * model.vocabulary * model.width * min(work.calib_tokens, 4 * work.context)
     passes = QUANTIZING_PASSES * _pass(model, work.calib_tokens, work.context)
     return passes + hessians + head + PER_ROUNDED_WEIGHT * model.weights
+
+
+def _preparing(model: Architecture, recipe: Recipe, work: Workload) -> float:
+    """Fitting the rotation, and measuring for a mix."""
+    fitting = PER_PRODUCT * ROTATION_ROWS * model.width**2 * fits_rotation(model, recipe, work.chooses_mix)
+    measuring = MEASURING_PASSES * _pass(model, min(work.calib_tokens, MEASURED_TOKENS), GRADIENT_WINDOW)
+    return fitting * work.quantizes + measuring * work.chooses_mix
 
 
 def _picture(model: Architecture) -> float:

@@ -15,7 +15,7 @@ from qexport.runners.target import Target
 WORKER_BYTES = 1_000_000_000  # the libraries, which all forks share
 FORK_BYTES = 150_000_000
 TOKENS_AT_ONCE = 8192  # that the quality report takes through a layer
-MEASURED_TOKENS = 4608  # for a mix; a third of them keep each layer's input
+MEASURED_TOKENS, GRADIENT_WINDOW = 4608, 512  # for a mix; a third of them keep each layer's input
 # For each method: a weight, a byte of the finished context, and a head of a layer.
 COMPILER_BYTES_PER_WEIGHT, COMPILER_BYTES_PER_BYTE, COMPILER_BYTES_PER_HEAD = 2.2, 2, 300_000
 COMPILER_BYTES_PER_RULE_HEAD = 3_000_000  # of a delta rule on the cache's rows

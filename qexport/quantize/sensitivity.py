@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qexport.data.calibration import short_windows
 from qexport.events import Advance
 from qexport.host.snapshots import Snapshots
 from qexport.host.threads import in_threads, threads_per_op
 from qexport.models.sections import Decoder, projections, with_rough_products, with_shared_tensors
 from qexport.models.wiring import TOKENS
-from qexport.plan.memory_needs import MEASURED_TOKENS
+from qexport.plan.memory_needs import GRADIENT_WINDOW, MEASURED_TOKENS
 from qexport.plan.stand_in import EMBEDDING_BITS
 from qexport.quant_recipes.recipe import HEAD, Recipe
 from qexport.quantize.gradients import Meter, head_gradients
@@ -74,7 +73,7 @@ def measure_sensitivities(
     rotation: Tensor | None = None,
     snapshots: Snapshots | None = None,
 ) -> Sensitivities:
-    pieces = short_windows(windows)
+    pieces = _short_windows(windows)
     decoder = Decoder(decoder.model, len(pieces[0]))
     quantizer = SectionQuantizer(decoder, recipe.model_copy(update={"kv_bits": 8}), device, rotation)
     names = [name for name in decoder.section_names if name not in decoder.ropes]
@@ -89,6 +88,12 @@ def measure_sensitivities(
             snapshots.offer(progress)
     embedding = {bits: _embedding_cost(quantizer, bits, progress) for bits in EMBEDDING_BITS}
     return Sensitivities(sections=progress.sections[::-1], cache=progress.cache, embedding=embedding)
+
+
+def _short_windows(windows: list[list[int]]) -> list[list[int]]:
+    """A gradient needs a whole window's activations at once, so long ones are cut. Their starts come first."""
+    length = min(len(windows[0]), GRADIENT_WINDOW)
+    return [window[stop - length : stop] for stop in range(length, len(windows[0]) + 1, length) for window in windows]
 
 
 def _begun(pieces: list[list[int]], device: str) -> _Progress:
