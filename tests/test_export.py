@@ -147,7 +147,7 @@ def test_a_cold_export_repeats_itself_and_leaves_the_caller_alone(
     monkeypatch.chdir(here)
     before = settings()
     capfd.readouterr()
-    cold = qexport.export(checkpoint, "SM8850", **tiny_options | {"mode": "kv", "verify": False, "out": "."})
+    cold = qexport.export(checkpoint, "SM8650", **tiny_options | {"mode": "kv", "verify": False, "out": "."})
     assert Path("model.pte").is_file() and here.stat().st_mode & 0o777 == 0o750
     assert settings() == before and capfd.readouterr() == ("", "")
     assert "Quantize" in cold.manifest.seconds

@@ -22,12 +22,12 @@ from support.checkpoints import make_model, save_checkpoint
 from support.processes import cache_with_templates, have_ended, heed_ctrl_c, wait_for
 
 pytestmark = pytest.mark.xdist_group("batch")
-FIRST, SECOND = (f"tiny-modèle-{soc}-16a4w_block-kv" for soc in ("SM8550", "SM8750"))
+FIRST, SECOND = (f"tiny-modèle-{soc}-16a4w_block-kv" for soc in ("SM8550", "SM8650"))
 NAN, CUT = (f"{name}-SM8550-16a4w_block-kv" for name in ("nan", "cut"))
 DEFAULTS = {"mode": "kv", "context": 64, "calib": "texts", "calib_tokens": 256, "eval_tokens": 64, "soc": "SM8550"}
-MATRIX = {"model": "tiny [modèle]", "soc": ["SM8550", "SM8750"]}
-QUANTIZED, COMPILED = "tiny-modèle-16a4w_block-quantized", "tiny-SM8650-16a4w_block-kv"
-HALVES = {"command": "quantize", "model": MATRIX["model"]}, {"command": "compile", "model": "stored", "soc": "SM8650"}
+MATRIX = {"model": "tiny [modèle]", "soc": ["SM8550", "SM8650"]}
+QUANTIZED, COMPILED = "tiny-modèle-16a4w_block-quantized", "tiny-SM8750-16a4w_block-kv"
+HALVES = {"command": "quantize", "model": MATRIX["model"]}, {"command": "compile", "model": "stored", "soc": "SM8750"}
 WRITTEN = FIRST, SECOND, QUANTIZED, COMPILED
 
 # `ray start` always runs an API server, which asks the clouds' metadata addresses and sends a report even with the
@@ -131,7 +131,7 @@ def test_a_matrix_quantizes_once_and_broken_checkpoints_fail_alone(project, loca
     assert all(f"{name}: Quantize (cached)\n" in local_run.stderr for name in (SECOND, QUANTIZED))
     weights = {name: qexport.Quantized.open(out / name).manifest.files["quantized.safetensors"] for name in WRITTEN}
     assert weights[QUANTIZED] == weights[FIRST] and not (out / QUANTIZED / "model.pte").exists()
-    assert qexport.Bundle.open(out / COMPILED).manifest.settings.soc == "SM8650"
+    assert qexport.Bundle.open(out / COMPILED).manifest.settings.soc == "SM8750"
 
     summary = json.loads(local_run.stdout)
     assert summary == json.loads((out / "summary.json").read_bytes())
@@ -140,7 +140,7 @@ def test_a_matrix_quantizes_once_and_broken_checkpoints_fail_alone(project, loca
     assert "NaN" in (cache_root() / nan["log"]).read_text()
     assert "model.safetensors is truncated" in cut["error"] and f"{project}/cut/model.safetensors" in local_run.stderr
     assert second["size_bytes"] == (out / SECOND / "model.pte").stat().st_size
-    assert second["settings"]["soc"] == qexport.Bundle.open(out / second["bundle"]).manifest.settings.soc == "SM8750"
+    assert second["settings"]["soc"] == qexport.Bundle.open(out / second["bundle"]).manifest.settings.soc == "SM8650"
 
 
 @pytest.mark.slow
@@ -154,7 +154,7 @@ def test_a_rerun_redoes_only_what_changed(project, local_run, tmp_path, capfd):
     text = shutil.copy(project / "texts/prose.txt", project / "edited.txt")
     text.write_text("A" + text.read_text(encoding="utf-8")[1:], encoding="utf-8")
     changed = write_batch(
-        project, "changed", MATRIX | {"soc": "SM8550"}, MATRIX | {"soc": "SM8750", "calib": text.name}
+        project, "changed", MATRIX | {"soc": "SM8550"}, MATRIX | {"soc": "SM8650", "calib": text.name}
     )
     summary = qexport.export_batch(changed, out, verify=False)
     assert [job.status for job in summary.jobs] == ["up_to_date", "exported"]

@@ -82,8 +82,8 @@ def test_chips_with_one_recipe_quantize_once(checkpoint, tiny_options, tmp_path)
     text = tmp_path / "own.txt"  # so that no other test has filled the cache
     text.write_text("For two chips. " + Path(tiny_options["calib"]).read_text(encoding="utf-8"), encoding="utf-8")
     options = tiny_options | {"calib": text, "mode": "kv", "verify": False, "out": tmp_path / "out"}
-    bundles = qexport.export_for_chips(checkpoint, ["SM8550", "SM8750"], listener=listen, **options)
-    assert quantizations == [("SM8550", False), ("SM8750", True)]
-    for soc in ("SM8550", "SM8750"):
+    bundles = qexport.export_for_chips(checkpoint, ["SM8550", "SM8650"], listener=listen, **options)
+    assert quantizations == [("SM8550", False), ("SM8650", True)]
+    for soc in ("SM8550", "SM8650"):
         assert bundles[soc] == qexport.Bundle.open(tmp_path / "out" / soc)
         assert bundles[soc].manifest.settings.soc == soc

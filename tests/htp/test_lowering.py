@@ -7,6 +7,7 @@ from qexport.errors import GateError, QexportError
 from qexport.htp import passes
 from qexport.htp.capture import MARKER_STEP, capture, marked_name
 from qexport.htp.groups import with_query_groups
+from qexport.htp.native_rope import with_native_rope
 from qexport.inference.session import RunnerSession, simulated_session
 from qexport.quant_recipes.socs import all_socs
 from qexport.quantized.prepared import trace
@@ -70,8 +71,9 @@ def test_v69_multiplies_as_exactly_as_later_chips(tmp_path):
 
 @pytest.mark.slow
 def test_the_fast_path_equals_the_whole_graph_path(tmp_path, monkeypatch):
-    # Heads in a group share their encodings, which moves some roundings. The tests of the speed passes bound that.
-    monkeypatch.setattr(passes, "PASSES", [one for one in passes.PASSES if one is not with_query_groups])
+    # These two move some roundings, which the tests of the speed passes bound.
+    moving = with_query_groups, with_native_rope
+    monkeypatch.setattr(passes, "PASSES", [one for one in passes.PASSES if one not in moving])
     model = tiny("16a4w_block")
     ranges = [model.encoding(name, "mlp.down_proj.out").span for name in ("layers.0", "layers.1")]
     assert ranges[1] > 2 * ranges[0]

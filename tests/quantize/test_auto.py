@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import qexport
+import qexport.device
 from qexport.events import Progress, ignore
 from qexport.host.isolation import run_in_worker
 from qexport.host.stages import Stages
@@ -34,10 +35,11 @@ def device_bytes(manifest):
 
 def test_a_budget_is_met_and_its_recipe_gives_the_same_file(bundle, checkpoint, tiny_options, tmp_path):
     export = partial(qexport.export, checkpoint, "SM8550", **tiny_options)
-    budget = device_bytes(bundle.manifest)
-    chosen = export(recipe="auto", max_size=budget, out=tmp_path / "chosen").manifest
+    budget = device_bytes(bundle.manifest) - 1
+    chosen = export(max_size=budget, out=tmp_path / "chosen").manifest
     assert device_bytes(chosen) <= budget and "recipe.yaml" not in chosen.tokenizer_files
-    assert chosen.quality.kl < bundle.manifest.quality.kl
+    assert f"{budget:,} bytes" in chosen.mix.aim and bundle.manifest.quality.kl < chosen.quality.kl < 0.01
+    assert qexport.device.inspect(tmp_path / "chosen").recipe == chosen.recipe
     assert "| Layer | q_proj |" in (tmp_path / "chosen/README.md").read_text()
 
     again = export(recipe=tmp_path / "chosen/recipe.yaml", out=tmp_path / "again", verify=False).manifest

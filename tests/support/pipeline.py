@@ -74,9 +74,9 @@ def emulate(quantized, folder, **changes):
     return session_on(compile_file(quantized, target, folder), interface_for(quantized, target))
 
 
-def drive(session, prompt=37, steps=3):
+def drive(session, prompt=37, steps=3, seed=1):
     """The logits of a prompt that spans several prefill calls and ends inside one, and of decode steps after it."""
-    tokens = random_tokens(prompt + steps)
+    tokens = random_tokens(prompt + steps, seed)
     session.reset()
     return torch.cat([session.feed(tokens[:prompt]), *(session.feed([token]) for token in tokens[prompt:])])
 
