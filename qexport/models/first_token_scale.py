@@ -17,11 +17,11 @@ from qexport.checkpoints.architecture import families
 from qexport.files.schema import Record
 from qexport.models.layers import AttentionLayer
 
-# How many times the usual size the first token may have as it is, and has once it is scaled. The 184 of
-# SmolLM2-135M would add an eighth to its KL. At the 234 of 360M, rounding alone moves a layer's values by 18%, which no
-# check can tell from a fault. A smaller gain would bring the token near the norms' epsilon when the last layer takes
-# its size back.
-TOLERATED, WANTED = 100, 16
+# How many times the usual size the first token may have as it is, and has once it is scaled. At the 234 of
+# SmolLM2-360M, rounding alone moves a layer's values by 18%, which no check can tell from a fault. A smaller
+# gain would bring the token near the norms' epsilon when the last layer takes its size back.
+# Scaling makes a decode step slower: by 7% at SmolLM2-135M's 184, for as much less KL.
+TOLERATED, WANTED = 200, 16
 PROBE_WINDOWS, PROBE_TOKENS = 4, 16
 
 

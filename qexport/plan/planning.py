@@ -39,10 +39,9 @@ from qexport.runners.releases import mask_rank_of
 from qexport.runners.table import RUNNERS
 from qexport.runners.target import Target
 
-CALIBRATION_TOKENS = 4096
-# To round to 4 bits, GPTQ needs some tokens for each input of the widest projection.
-TOKENS_PER_INPUT, FEWEST_TOKENS_4_BIT, MOST_TOKENS_4_BIT = 5, 8192, 16_384
-# A model with more weights gets the fewest, to keep its export within the hour on a small PC.
+# GPTQ needs many tokens to round to 4 bits; ranges and wider weights gain nothing from them.
+CALIBRATION_TOKENS, CALIBRATION_TOKENS_4_BIT = 4096, 16_384
+# Above this many weights those are halved, to keep an export within the hour on a small PC.
 LARGE_MODEL = 1_000_000_000
 NOTABLE_GAIN = 0.05  # a smaller one is within the error of the speed's model
 
@@ -334,8 +333,7 @@ def _recipe_for(soc: Soc, name: str | None) -> Recipe:
 def _default_tokens(model: Architecture, recipe: Recipe, chooses_mix: bool) -> int:
     if not chooses_mix and all(form.bits > 4 for form in recipe.formats):
         return CALIBRATION_TOKENS
-    wanted = TOKENS_PER_INPUT * model.mlp_width * (model.weights <= LARGE_MODEL)
-    return min(max(FEWEST_TOKENS_4_BIT, wanted), MOST_TOKENS_4_BIT)
+    return CALIBRATION_TOKENS_4_BIT // (2 if model.weights > LARGE_MODEL else 1)
 
 
 def _block_notes(model: Architecture, recipe: Recipe) -> Iterator[str]:

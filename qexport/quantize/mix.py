@@ -22,7 +22,7 @@ GAP = 1e-3  # how far from the best mix the solver may stop
 MOST_NODES = 300  # of its search; a limit in seconds would make the mix depend on the host
 # A section's time is a norm of its transfers and its arithmetic. So many tangents follow that within GAP.
 TANGENTS = 32
-LEEWAY = 1.03  # with none, SmolLM2-135M could not use all of its bytes, and its KL would be a fifth higher
+LEEWAY = 1.025  # with none, SmolLM2-135M could not use all of its bytes, and its KL would be a fifth higher
 
 Figure = Literal["kl", "bytes", "microseconds"]
 
