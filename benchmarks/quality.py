@@ -22,7 +22,7 @@ OTHER_TEXTS = {"chat": Path(__file__).with_name("chat.txt"), "code": Path(argpar
 OUTLIER = 100
 SOC = "SA8255"  # it has the HTP of SM8550, and QNN simulates its speed
 LARGER = {"model": "smollm2_360m", "eval_tokens": 4096}
-UNVERIFIED = {"verify": False}
+UNVERIFIED = {"verify": False}  # the integers are the same, and speed.py verifies the default
 PLOTTED = {
     "default": "default",
     "16a8w": "16a8w",
@@ -33,15 +33,15 @@ PLOTTED = {
 
 # name: (export options, the extra measurements)
 ROWS = {
-    "default": ({}, {"other texts"}),
+    "default": (UNVERIFIED, {"other texts"}),
     "16a8w": (UNVERIFIED | {"recipe": "16a8w"}, set()),
     "16a4w": (UNVERIFIED | {"recipe": "16a4w"}, set()),
-    "120MB": ({"max_size": "120MB"}, set()),
-    "auto-kl": ({"recipe": "auto", "max_kl": 0.035}, set()),
-    "360m": (LARGER, set()),
+    "120MB": (UNVERIFIED | {"max_size": "120MB"}, set()),
+    "auto-kl": (UNVERIFIED | {"recipe": "auto", "max_kl": 0.035}, set()),
+    "360m": (LARGER | {"calib_tokens": 13_312}, set()),
     "360m-auto-size": (LARGER | UNVERIFIED | {"recipe": "auto", "max_size": "318MB"}, set()),
     "360m-auto-kl": (LARGER | UNVERIFIED | {"recipe": "auto", "max_kl": 0.025}, set()),
-    "granite": ({"model": "ibm-granite/granite-4.0-350m", "eval_tokens": 4096}, set()),
+    "granite": ({"model": "ibm-granite/granite-4.0-350m", "calib_tokens": 10_240, "eval_tokens": 4096}, set()),
     "emulated": ({}, {"emulator"}),
     "v69": ({"soc": "SM8450"}, set()),
     "offline": ({"calib": None}, {"other texts"}),
