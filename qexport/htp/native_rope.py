@@ -1,4 +1,8 @@
-"""RoPE as QNN's own op in place of seven, which takes a twentieth off a small model's calls."""
+"""RoPE as QNN's own op in place of seven.
+
+In the cycle simulation of SmolLM2-135M, it takes 4% off both of the default's calls. With 4 bits per channel
+throughout, prefill gains as much, but a decode step takes 8% longer.
+"""
 
 import functools
 
