@@ -76,15 +76,16 @@ def load_base(source: Source, sees: bool = False) -> Any:
     empty, tensors = empty_model(source), read_weights(source)
     check_merged(source.location, tensors)
     text_model = text_model_name(empty)
-    model, report = type(empty).from_pretrained(
-        None,
-        config=empty.config,
-        state_dict={_placed(name, text_model): tensor for name, tensor in tensors.items()},
-        dtype=stored_type(tensors),
-        attn_implementation="eager",  # the only one with soft caps on a CPU
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # reported below, by name
-    )
+    with stored_type(type(empty), tensors) as dtype:
+        model, report = type(empty).from_pretrained(
+            None,
+            config=empty.config,
+            state_dict={_placed(name, text_model): tensor for name, tensor in tensors.items()},
+            dtype=dtype,
+            attn_implementation="eager",  # the only one with soft caps on a CPU
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, by name
+        )
     needed = "" if sees or text_model == "model" else (f"{text_model}.", "lm_head.")
     faults = {
         # A text-only fine-tune may be saved without the parts for images and audio, which no text passes through.

@@ -3,6 +3,9 @@
 import copy
 import ctypes
 import mmap
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -14,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qexport.host.matmul import linear_in_pieces
 from qexport.host.system import IS_LINUX
 
-FLOAT_TYPES = {torch.float16, torch.bfloat16, torch.float32}
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # A weight's pages in a file. The view keeps them mapped, even if the weight is moved or converted.
 _mapped = WeakIdKeyDictionary()
 
@@ -43,11 +46,22 @@ def float_rows(weight: Tensor, rows: slice | Tensor) -> Tensor:
     return result
 
 
-def stored_type(tensors: dict[str, Tensor]) -> torch.dtype:
-    """The type that rounds none of the weights. The one in the config may be left over from before a fine-tune."""
-    learned = ("weight", "bias", "A_log")
-    types = {tensor.dtype for name, tensor in tensors.items() if name.endswith(learned)} & FLOAT_TYPES
-    return types.pop() if len(types) == 1 else torch.float32
+@contextmanager
+def stored_type(model_class: Any, tensors: dict[str, Tensor]) -> Iterator[torch.dtype]:
+    """The type of most weights, to load the model in. The one in the config may be left over from before a fine-tune.
+
+    Meanwhile transformers loads those of other types, such as the norms after QLoRA, in float32. So none is rounded.
+    """
+    learned = {name: tensor for name, tensor in tensors.items() if name.endswith(("weight", "bias", "A_log"))}
+    usual = max(FLOAT_TYPES, key=lambda kind: sum(own.numel() for own in learned.values() if own.dtype == kind))
+    # By their last names, since transformers may change the others.
+    others = {re.escape(".".join(name.split(".")[-2:])) for name, own in learned.items() if own.dtype != usual}
+    kept = model_class._keep_in_fp32_modules_strict
+    model_class._keep_in_fp32_modules_strict = sorted(others.union(kept or ()))
+    try:
+        yield usual
+    finally:
+        model_class._keep_in_fp32_modules_strict = kept
 
 
 def compute_in_float32(model: Any) -> None:

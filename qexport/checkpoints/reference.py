@@ -30,16 +30,17 @@ def reference_model(source: Source, adapter: Adapter | None) -> Any:
 
 def _from_folder(source: Source) -> Any:
     empty = empty_model(source)
-    return auto_class(empty.config).from_pretrained(
-        str(source.folder()),
-        # Sent to look where nothing can lie, transformers applies no adapter that was left beside its merged weights.
-        adapter_kwargs={"subfolder": CONFIG},
-        key_mapping=_renamings(empty),
-        dtype=stored_type(read_weights(source)),
-        attn_implementation="eager",
-        trust_remote_code=False,
-        weights_only=True,
-    )
+    with stored_type(type(empty), read_weights(source)) as dtype:
+        return auto_class(empty.config).from_pretrained(
+            str(source.folder()),
+            # Sent to look where nothing can lie, transformers applies no adapter that lies beside its merged weights.
+            adapter_kwargs={"subfolder": CONFIG},
+            key_mapping=_renamings(empty),
+            dtype=dtype,
+            attn_implementation="eager",
+            trust_remote_code=False,
+            weights_only=True,
+        )
 
 
 def _renamings(empty: Any) -> dict[str, str]:

@@ -40,12 +40,12 @@ def _dense(matrix: Tensor) -> Tensor:
     return matrix.T.contiguous().T if matrix.stride(0) < matrix.stride(1) else matrix.contiguous()
 
 
-def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> None:
     """Add the outer products of their rows."""
     if USE_ONEDNN and total.is_cpu:
-        total.add_(linear(left.T.contiguous(), right.T))
+        total.add_(linear(left.T.contiguous(), right.T), alpha=sign)
     else:
-        total.addmm_(left.T, right)
+        total.addmm_(left.T, right, alpha=sign)
 
 
 def row_pieces(rows: int, columns: int) -> list[slice]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from qexport.events import Listener, Progress, Reporter, stage
+from qexport.files.schema import Record
 from qexport.host.cache import RESULT, Entry, Model, digest
 from qexport.host.cores import cores
 from qexport.host.gpu import run_on_gpu
@@ -18,6 +19,10 @@ from qexport.host.threads import threads_per_op
 from qexport.host.versions import code_identity
 
 Result = TypeVar("Result")
+
+
+class Done(Record):
+    """The result of a task that only leaves a file, or passes a check."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -87,7 +92,9 @@ class Stages:
         totals = collections.Counter(task.stage for task in tasks)
         for name in dict.fromkeys(goal.stage for goal in goals if goal.stage not in totals):
             self.listener(Progress(name, finished=True, cached=True))
+        scratch = _without_spent(_scratch_of(goals), tasks)
         for task in run_tasks(tasks, cores(), min(self.memory, free_memory())) if self.forks else run_in_turn(tasks):
+            scratch = _without_spent(scratch, tasks)
             name, done = task.stage, sum(other.done for other in tasks if other.stage == task.stage)
             if name not in began:
                 began[name] = time.monotonic()
@@ -97,13 +104,24 @@ class Stages:
                 self.listener(Progress(name, finished=True))
             elif task.done:
                 self.listener(Progress(name, done, totals[name]))
-        for earlier in (earlier for goal in goals for earlier in goal.after):
-            if isinstance(earlier, Pending) and earlier.scratch:
-                with earlier.entry.lock:
-                    earlier.entry.remove()
 
     def _took(self, name: str, began: float) -> None:
         self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - began, 1)
+
+
+def _scratch_of(goals: Sequence[Task]) -> set[Pending[Any]]:
+    earlier = {task for goal in goals for task in goal.after}
+    own = {task for task in earlier if isinstance(task, Pending) and task.scratch}
+    return own | _scratch_of([*earlier]) if earlier else own
+
+
+def _without_spent(scratch: set[Pending[Any]], tasks: list[Task]) -> set[Pending[Any]]:
+    """Removes those from the disk that no unfinished task reads."""
+    spent = scratch.difference(*(task.after for task in tasks if not task.done))
+    for task in spent:
+        with task.entry.lock:
+            task.entry.remove()
+    return scratch - spent
 
 
 def _on_device(work: Callable[[Reporter], Result], reporter: Reporter, device: str) -> Result:

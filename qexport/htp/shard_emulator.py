@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qexport.host.cores import on_one_core
 from qexport.host.isolation import release_memory
+from qexport.host.snapshots import Snapshots
 from qexport.htp.call_shapes import Method
 from qexport.htp.interface import Interface
 from qexport.htp.stored_program import StoredProgram
@@ -23,8 +24,9 @@ Values = dict[int, Tensor]  # of one call, by their numbers in the program
 class ShardEmulator:
     """The file's own instructions say what each shard reads and writes."""
 
-    def __init__(self, path: Path, interface: Interface) -> None:
-        self._stored, self.interface = StoredProgram(path), interface
+    def __init__(self, path: Path, interface: Interface, snapshots: Snapshots | None = None) -> None:
+        """With `snapshots`, it serves one batch of `calls`."""
+        self._stored, self.interface, self._snapshots = StoredProgram(path), interface, snapshots
 
     def __call__(self, method: Method, wires: Wires) -> dict[str, Tensor]:
         return self.calls([(method, wires)])[0]
@@ -35,9 +37,12 @@ class ShardEmulator:
             (self._stored.methods[method.name], self.interface.signatures[method], wires) for method, wires in calls
         ]
         values = [dict(zip(plan.inputs, own.arguments(wires), strict=True)) for plan, own, wires in runs]
-        for index in range(len(self._stored.delegates)):
+        done, values = (self._snapshots and self._snapshots.latest()) or (0, values)
+        for index in range(done, len(self._stored.delegates)):
             self._run_shard(index, [(plan, known) for (plan, *_), known in zip(runs, values, strict=True)])
             release_memory()
+            if self._snapshots:
+                self._snapshots.offer((index + 1, values))
         return [
             own.results([known[number] for number in plan.outputs], wires)
             for (plan, own, wires), known in zip(runs, values, strict=True)

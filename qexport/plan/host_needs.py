@@ -30,9 +30,9 @@ def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload
     sizes, tasks = sizes_of(model, recipe, target), _tasks(model, recipe, target, work)
     least = _least_memory(model, recipe, target, work)
     report = memory_needs.report_bytes(model, work) * work.measures
-    wanted = report + min(int(max(tasks) * max(1, ROOM_PER_CORE * cores())), sum(sorted(tasks)[-cores() :]))
+    wanted = min(int(max(report, *tasks) * ROOM_PER_CORE * cores()), report + sum(sorted(tasks)[-cores() :]))
     peak = max(least, min(WORKER_BYTES + wanted, allowed_memory()))
-    side_by_side = max(1, (peak - WORKER_BYTES - report) * sum(tasks) / sum(task**2 for task in tasks))
+    side_by_side = max(1, (peak - WORKER_BYTES) * sum(tasks) / sum(task**2 for task in tasks))
     return Estimates(
         **dict(sizes),
         host_memory_bytes=peak,
@@ -65,6 +65,7 @@ def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) 
     ]
     if not work.verify:
         return tasks
+    tasks.append(memory_needs.reading_bytes(model, target))
     for check in planned_checks(target, model, recipe):
         twin = (
             []

@@ -12,9 +12,10 @@ from qexport.quant_recipes.recipe import Recipe
 from qexport.runners.state_rows import rows_of
 from qexport.runners.target import Target
 
-WORKER_BYTES = 1_000_000_000  # the libraries, which all forks share
+WORKER_BYTES = 750_000_000  # the libraries, which all forks share
 FORK_BYTES = 150_000_000
-TOKENS_AT_ONCE = 8192  # that the quality report takes through a layer
+JOINING_BYTES = 2 * FORK_BYTES  # to write a program around contexts that are on disk
+TOKENS_PER_CORE = 1024  # that the quality report takes through a layer together
 MEASURED_TOKENS, GRADIENT_WINDOW = 4608, 512  # for a mix; a third of them keep each layer's input
 # For each method: a weight, a byte of the finished context, and a head of a layer.
 COMPILER_BYTES_PER_WEIGHT, COMPILER_BYTES_PER_BYTE, COMPILER_BYTES_PER_HEAD = 2.2, 2, 300_000
@@ -101,6 +102,10 @@ def linking_bytes(model: Architecture, recipe: Recipe, target: Target) -> int:
     return FORK_BYTES + 2 * max(context_bytes(model, recipe, target, len(target.methods)))
 
 
+def reading_bytes(model: Architecture, target: Target) -> int:
+    return FORK_BYTES + _simulation_bytes(model) + 2 * _cache_bytes(model, target.context)
+
+
 def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
     """First the simulation, and then the emulator beside the calls' inputs."""
     target, methods = (
@@ -140,7 +145,7 @@ def picture_report_bytes(model: Architecture) -> int:
 
 
 def report_bytes(model: Architecture, work: Workload) -> int:
-    tokens = max(work.context, min(work.eval_tokens, TOKENS_AT_ONCE))
+    tokens = max(work.context, min(work.eval_tokens, cores() * max(work.context, TOKENS_PER_CORE)))
     threads = min(cores(), tokens // work.context)
     each = _cache_bytes(model, work.context) + 3 * _logits_bytes(model)
     weights = _merged_bytes(model, work) + _simulation_bytes(model) + 3 * _table(model) // 2

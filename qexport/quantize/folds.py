@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qexport.checkpoints.architecture import can_rotate
 from qexport.host.matmul import linear
+from qexport.host.threads import in_threads
 from qexport.models.htp_modules import Projection
 from qexport.models.layers import AttentionLayer, Layer
 from qexport.models.sections import Embedding, Head, projections
@@ -14,6 +15,7 @@ from qexport.quant_recipes.recipe import GATES, Recipe
 
 # No channel is scaled by more than this, so that one that calibration never excited stays harmless.
 LARGEST_SCALING = 1024.0
+ROTATED_ROWS = 256  # at once
 QUERY_NORMS, KEY_NORMS = ("q_norm", "query_layernorm", "q_layernorm"), ("k_norm", "key_layernorm", "k_layernorm")
 MIXER_NORMS, MLP_NORMS = ("input_layernorm", "operator_norm"), ("post_attention_layernorm", "ffn_norm")
 MIXER_READERS = ("q_proj", "k_proj", "v_proj", "z_proj", *GATES)
@@ -25,8 +27,8 @@ def spread(rows: Tensor) -> Tensor:
     Fixed random signs and then the Hartley transform, which unlike Hadamard's exists for every width.
     """
     signs = torch.randint(2, rows.shape[-1:], generator=torch.Generator().manual_seed(0)) * 2.0 - 1
-    spectra = (torch.fft.fft(part * signs, norm="ortho") for part in rows.split(256))
-    return torch.cat([spectrum.real - spectrum.imag for spectrum in spectra])
+    spectrum = torch.fft.fft(rows * signs, norm="ortho")
+    return spectrum.real - spectrum.imag
 
 
 def rotates(config: Any, recipe: Recipe) -> bool:
@@ -36,8 +38,12 @@ def rotates(config: Any, recipe: Recipe) -> bool:
 def rotate_residual(section: nn.Module, rotation: Tensor | None = None) -> None:
     """Rotate the residual stream, whose few huge channels would otherwise set every range (QuaRot's R1)."""
     fold_gains(section)
-    for rows in residual_rows(section):
-        rows.copy_(spread(rows) if rotation is None else linear(rows, rotation.T))
+    pieces = [piece for rows in residual_rows(section) for piece in rows.split(ROTATED_ROWS)]
+    in_threads(lambda rows: rows.copy_(_rotated(rows.contiguous(), rotation)), pieces)
+
+
+def _rotated(rows: Tensor, rotation: Tensor | None) -> Tensor:
+    return spread(rows) if rotation is None else linear(rows, rotation.T)
 
 
 def fold_gains(section: nn.Module) -> None:

@@ -1,7 +1,5 @@
 """Rounds all of a layer's projections, in pieces that the cores share."""
 
-import functools
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,24 +25,23 @@ class _Matrix(NamedTuple):
 def round_projections(
     layer: nn.Module, statistics: Statistics, format_of: Callable[[str], WeightFormat]
 ) -> dict[str, QuantizedWeight]:
+    """The Hessians are gone after it."""
     matrices = {
         stored_name(path): _matrix(path.split(".")[-1], module.matrix, statistics, format_of)
         for path, module in layer.named_modules()
         if isinstance(module, Projection)
     }
-    factor = functools.cache(statistics.factor)
-    locks = {(reader, form.block): threading.Lock() for _, form, reader in matrices.values()}
+    kinds = {(reader, form.block) for _, form, reader in matrices.values()}
+    factors = {(reader, block): statistics.factor(reader, block) for reader, block in kinds if reader}
+    statistics.hessians.clear()
 
     def round_piece(piece: tuple[int, str]) -> QuantizedWeight:
         start, (values, form, reader) = piece[0], matrices[piece[1]]
-        with locks[reader, form.block]:
-            fitted = factor(reader, form.block) if reader else None
-        return round_weight(values[start : start + PIECE_ROWS], form, fitted)
+        return round_weight(values[start : start + PIECE_ROWS], form, factors[reader, form.block] if reader else None)
 
-    # Every matrix's first piece comes first, the widest before all, so that threads seldom wait for a factor.
     starts = {name: range(0, len(matrix.values), PIECE_ROWS) for name, matrix in matrices.items()}
     pieces = [(start, name) for name in matrices for start in starts[name]]
-    pieces.sort(key=lambda piece: (piece[0] > 0, -matrices[piece[1]].values.shape[1]))
+    pieces.sort(key=lambda piece: -matrices[piece[1]].values.shape[1])  # the slowest first
     rounded = dict(zip(pieces, in_threads(round_piece, pieces), strict=True))
     return {name: QuantizedWeight.stacked([rounded[start, name] for start in starts[name]]) for name in matrices}
 

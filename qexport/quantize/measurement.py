@@ -11,6 +11,7 @@ from qexport.events import Advance
 from qexport.files.schema import Record
 from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
+from qexport.host.snapshots import Snapshots
 from qexport.host.stages import Pending, Stages
 from qexport.inference.session import FloatSession
 from qexport.plan.memory_needs import report_bytes
@@ -36,23 +37,30 @@ def measuring(
     given = check_evaluation_text(plan, checkpoint)
     entry = stages.entry("quality", quantized.key, plan.eval_tokens, given or corpus.model_dump(exclude={"windows"}))
     work, size = (
-        partial(_measure, plan, checkpoint, quantized, corpus, given),
+        partial(_measure, plan, checkpoint, quantized, corpus, given, Snapshots(entry, checkpoint.check_unchanged)),
         report_bytes(plan.architecture, plan.workload),
     )
     return stages.pending("Measure quality", entry, Measurement, work, device=plan.device, memory=size, fills_gaps=True)
 
 
 def _measure(
-    plan: Plan, checkpoint: Checkpoint, quantized: Entry, corpus: Corpus, given: EvalSet | None, advance: Advance
+    plan: Plan,
+    checkpoint: Checkpoint,
+    quantized: Entry,
+    corpus: Corpus,
+    given: EvalSet | None,
+    snapshots: Snapshots,
+    advance: Advance,
 ) -> Measurement:
     keep_freed_memory()
     tokenizer = checkpoint.tokenizer()
     reference = FloatSession(placed(checkpoint.float_model(), plan.device), plan.context, plan.device)
     simulation = Simulation(QuantizedModel(quantized.folder / QUANTIZED), plan.device)
     unseen = given or held_out_set(plan, corpus, tokenizer)
-    measured = quality.compare_simulation(reference, simulation, unseen.passages, unseen.name, advance)
+    measured = quality.compare_simulation(reference, simulation, unseen.passages, unseen.name, advance, snapshots)
     answered = quality.with_answers(measured, reference, simulation, tokenizer, unseen.prompts)
     checkpoint.check_unchanged()
+    snapshots.discard()
     return Measurement(quality=answered, warnings=unseen.warnings)
 
 

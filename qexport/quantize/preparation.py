@@ -7,10 +7,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from qexport.events import Advance
-from qexport.files.schema import Record
 from qexport.host.cache import Entry
 from qexport.host.isolation import keep_freed_memory
-from qexport.host.stages import Stages
+from qexport.host.stages import Done, Stages
 from qexport.models.sections import Decoder
 from qexport.plan.plan import Plan
 from qexport.quantize.checkpoint import Checkpoint
@@ -20,16 +19,12 @@ from qexport.quantize.rotation import fitted_rotation
 ROTATION = "rotation.safetensors"
 
 
-class Prepared(Record):
-    """That the float check has passed."""
-
-
 def prepare(stages: Stages, plan: Plan, checkpoint: Checkpoint) -> Path | None:
     """Returns the file of the fitted rotation, if there is one."""
     fits = plan.fits_rotation
     entry = stages.entry("prepared", checkpoint.identity, plan.context, plan.recipe_details.rotate, fits)
     work = partial(_prepare, plan, checkpoint, entry)
-    pending = stages.pending("Prepare the float model", entry, Prepared, work, ROTATION if fits else None)
+    pending = stages.pending("Prepare the float model", entry, Done, work, ROTATION if fits else None)
     if not pending.done:  # each later stage asks again, which should not show
         stages.finish([pending])
     return entry.folder / ROTATION if fits else None
@@ -39,7 +34,7 @@ def read_rotation(file: Path | None) -> Tensor | None:
     return load_file(file)["rotation"] if file else None
 
 
-def _prepare(plan: Plan, checkpoint: Checkpoint, entry: Entry, advance: Advance) -> Prepared:
+def _prepare(plan: Plan, checkpoint: Checkpoint, entry: Entry, advance: Advance) -> Done:
     keep_freed_memory()
     decoder, rotation = Decoder(checkpoint.float_model(), plan.context), None
     if plan.fits_rotation:
@@ -47,4 +42,4 @@ def _prepare(plan: Plan, checkpoint: Checkpoint, entry: Entry, advance: Advance)
         with entry.writing(ROTATION) as path:
             save_file({"rotation": rotation}, path)
     checkpoint.check(decoder, partial(prepared_for_rounding, decoder, recipe=plan.recipe_details, rotation=rotation))
-    return Prepared()
+    return Done()

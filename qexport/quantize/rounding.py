@@ -6,49 +6,20 @@ inverse of the Hessian. A row's scale is chosen first. A block's step is chosen 
 it with several, since the errors before it have moved its weights by then.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
+from qexport.host.matmul import linear
 from qexport.quant_recipes.recipe import WeightFormat
+from qexport.quantize.hessian import HessianFactor, inverse_of
 from qexport.quantized.encodings import BLOCK_STEPS, LARGEST_OPERAND, QuantizedWeight
 
-DAMPING = 0.01  # of the Hessian's mean diagonal
 PANEL = 128  # columns between two matrix-sized updates
+RUN = 32  # columns that are rounded in turn, in a format without blocks
 ROWS = 1024  # rows searched at once, so that they stay in the CPU's cache
 # Above this ratio of input range to median token norm, the HTP's truncated accumulator adds 50% to the 4-bit error.
 WIDEST_INPUT_RANGE = 40
 STEP_CHANGES = (1, 0, -1, -2, -3, -4)  # tried on the smallest step that clips nothing
-
-
-@dataclass(frozen=True)
-class HessianFactor:
-    """What GPTQ needs to know about a projection's inputs."""
-
-    importance: Tensor  # [columns]: the mean square of what the later inputs do not explain of each
-    order: Tensor  # the loudest first; a block's columns stay together
-    carry: Tensor  # [columns, columns], in that order: row j says how earlier columns' errors move column j
-
-    @classmethod
-    def from_hessian(cls, hessian: Tensor, block: int | None = None) -> "HessianFactor":
-        energy = hessian.diagonal() + DAMPING * hessian.diagonal().mean() + 1e-20
-        reverse = energy.argsort(stable=True)
-        if block:
-            places = energy.view(-1, block).sum(1).argsort(stable=True).argsort()
-            reverse = reverse[places[reverse // block].argsort(stable=True)]
-        damped = hessian.index_select(0, reverse).gather(1, reverse.expand_as(hessian))
-        damped.diagonal().copy_(energy[reverse])
-        factor, failed = torch.linalg.cholesky_ex(damped)
-        if failed:  # rounding in float32 can outweigh the damping when a few inputs dominate
-            return cls.from_hessian(hessian + torch.diag(energy) * DAMPING, block)
-        pivots = factor.diagonal().clone()
-        return cls(pivots.square()[reverse.argsort()], reverse.flip(0), factor.div_(pivots).flip(0, 1).T.contiguous())
-
-    def reach(self, inputs: Tensor) -> Tensor:
-        """For each row of `inputs`, its share of the squared error that rounding leaves on the calibration text."""
-        unexplained = torch.linalg.solve_triangular(self.carry, inputs[:, self.order], upper=False, left=False)
-        return unexplained.square_().sum(1) / self.importance.sum()
 
 
 def is_too_coarse(form: WeightFormat, input_range_ratio: float) -> bool:
@@ -147,19 +118,21 @@ def _best(blocks: Tensor, candidates: list[Tensor], importance: Tensor, limits: 
 
 def _gptq(matrix: Tensor, scales: Tensor, form: WeightFormat, factor: HessianFactor) -> tuple[Tensor, Tensor]:
     """The codes, and the blocks' steps."""
-    order, carry, size = factor.order, factor.carry, form.block or PANEL
+    order, carry, size = factor.order, factor.carry, form.block or RUN
     widest = _widest(_unclipped(_blocks(matrix, form), 2)).T
     steps = torch.ones(widest.shape, device=matrix.device)
     importance = factor.importance[order]
-    errors = matrix.T[order].div_(scales)  # a column's weights, until it is rounded; then what the rounding lost
+    errors = matrix.T.contiguous()[order].div_(
+        scales
+    )  # a column's weights, until it is rounded; then what the rounding lost
     codes = torch.empty_like(errors, dtype=torch.int16)
     for start in range(0, len(order), PANEL):
-        moves = carry[start : start + PANEL, :start] @ errors[:start]
+        earlier = carry[start : start + PANEL, :start].contiguous()
+        moves = linear(earlier, errors[:start].T) if start else torch.zeros_like(errors[:PANEL])
         for first, move in zip(range(start, start + PANEL, size), moves.split(size), strict=False):
             own = slice(first, first + len(move))
             block = int(order[first]) // form.block if form.block else 0
-            identity = torch.eye(len(move), device=matrix.device)
-            inverse = torch.linalg.solve_triangular(carry[own, own], identity, upper=False, unitriangular=True)
+            inverse = inverse_of(carry[own, own])
             targets = errors[own].addmm(inverse, move.addmm(carry[own, start:first], errors[start:first]))
             tried = _steps_to_try(_unclipped(targets, 0), widest[block]) if form.block else steps
             rounded, lost = _round_in_turn(targets[:, None] / tried, inverse, _limits(form))

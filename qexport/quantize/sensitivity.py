@@ -127,7 +127,7 @@ def _go_forward(quantizer: SectionQuantizer, name: str, progress: _Progress) -> 
         for wire in stream.keys() - quantizer.wiring.read_after(name):
             del stream[wire]
     readers = list(dict.fromkeys(statistics.reads_like.values()))
-    factors = dict(zip(readers, in_threads(statistics.take_factor, readers), strict=True))
+    factors = {reader: statistics.take_factor(reader) for reader in readers}
 
     def errors(role: str) -> dict[str, Tensor]:
         importance = factors[statistics.reads_like[role]].importance

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qexport.host.matmul import add_matmul
 from qexport.host.threads import in_threads
 from qexport.models.delta_rule import Fits, recurrence
 from qexport.models.layers import AttentionLayer, DeltaLayer
 from qexport.models.sections import projections
-from qexport.quantize.rounding import HessianFactor
+from qexport.quantize.hessian import HessianFactor, add_to_panel, mirror, panels
 
 # A few tokens, above all the first, have activations hundreds of times the usual size. They count as
 # this many times the median, or they would be all that a Hessian describes.
@@ -20,7 +19,6 @@ LARGEST_TOKEN = 4.0
 # Every later token attends to the first, so an error in its key or value reaches them all. It counts as this
 # share of its window: for the projections that make them, and for the others.
 FIRST_TOKEN_IN_ATTENTION, FIRST_TOKEN = 1 / 4, 1 / 64
-PANEL = 256  # rows of a Hessian that one thread adds to
 
 
 class Observation:
@@ -91,7 +89,7 @@ class Statistics:
 
     def __init__(self, with_hessians: bool) -> None:
         self.with_hessians = with_hessians
-        self.hessians: dict[str, Tensor] = {}  # they are symmetric, so only the lower triangle is kept up
+        self.hessians: dict[str, Tensor] = {}  # their lower triangles
         self.reads_like: dict[str, str] = {}
         self.peaks: dict[str, Tensor] = {}
         self.first_keys = torch.empty(0)
@@ -109,22 +107,21 @@ class Statistics:
                 self._usual_sizes[name].append(seen.usual_sizes[name])
         if not self.with_hessians:
             return
-        panels = []
+        pieces = []
         for name, (rows, *_) in windows[0].rows.items():
             if name not in self.hessians:
                 self.hessians[name] = rows.new_zeros(rows.shape[1], rows.shape[1])
-            panels += [(start, name) for start in range(0, rows.shape[1], PANEL)]
-        in_threads(functools.partial(self._add_panel, windows), sorted(panels, reverse=True))
+            pieces += [(panel, name) for panel in panels(rows.shape[1])]
+        in_threads(functools.partial(self._add_panel, windows), sorted(pieces, reverse=True))
 
-    def _add_panel(self, windows: list[Observation], panel: tuple[int, str]) -> None:
-        (start, name), stop = panel, panel[0] + PANEL
+    def _add_panel(self, windows: list[Observation], piece: tuple[slice, str]) -> None:
+        panel, name = piece
         for seen in windows:
             for rows in seen.rows[name]:
-                add_matmul(self.hessians[name][start:stop, :stop], rows[:, start:stop], rows[:, :stop])
+                add_to_panel(self.hessians[name], panel, rows)
 
     def factor(self, reader: str, block: int | None = None) -> HessianFactor:
-        lower = self.hessians[reader].tril()
-        return HessianFactor.from_hessian(lower.add_(lower.tril(-1).T), block)
+        return HessianFactor.from_hessian(mirror(self.hessians[reader]), block)
 
     def take_factor(self, reader: str) -> HessianFactor:
         """For formats without blocks. The Hessian is gone after it."""

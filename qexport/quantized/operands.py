@@ -19,16 +19,17 @@ rounded_recurrence = partial(recurrence, fits=Fits(UNIT.snap, DOUBLE.snap, UNIT.
 
 
 def exact_operands(
-    section: QuantizedSection, device: str, held_as: Callable[[Tensor], Tensor] = lambda matrix: matrix
+    section: QuantizedSection, device: str, held_as: Callable[[Tensor], Tensor] | None = None
 ) -> dict[str, Operand]:
-    """A table, and the head, stay integers, and are dequantized a few rows at a time."""
+    """Weights stay integers, and each product dequantizes a few rows at a time. For many calls, a layer's can be
+    `held_as` floats."""
     operands: dict[str, Operand] = {name: value.to(device) for name, value in section.constants.items()}
     for name, stored in section.weights.items():
         weight = stored.to(device)
         if name == "table":
             operands[name] = weight.look_up
         else:
-            rows_of = weight.dequantize if name == "lm_head" else held_as(weight.dequantize()).__getitem__
+            rows_of = held_as(weight.dequantize()).__getitem__ if held_as and name != "lm_head" else weight.dequantize
             operands[name] = partial(linear_in_pieces, outputs=len(weight.scales), rows_of=rows_of)
     return operands
 

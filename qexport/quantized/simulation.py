@@ -1,7 +1,7 @@
 """The quantized model on the host: PT2E's graphs, with every activation and the cache snapped to its encoding.
 
 Whatever is given to it at once goes through one section before any of it goes through the next, so a pass
-dequantizes each section once, and holds one at a time.
+reads each section once, and holds one at a time.
 """
 
 import copy
@@ -122,7 +122,7 @@ class Simulation:
         if self._resident is not None and name in self._resident:
             return self._resident[name]
         graph, stored = self._graphs[name], self.model.section(name)
-        operands: Operands = exact_operands(stored, self.device)
+        operands: Operands = exact_operands(stored, self.device, None if self._resident is None else Tensor.float)
         if self._rounds:
             if name not in self._grids:
                 self._grids[name] = sum_grids(stored, graph.matmuls, self.model.input_encodings(name))

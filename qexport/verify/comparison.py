@@ -14,13 +14,28 @@ from qexport.htp.interface import Interface
 from qexport.htp.shard_emulator import ShardEmulator
 from qexport.inference.session import Call, RunnerSession
 from qexport.models.picture_rows import PictureRows
+from qexport.models.wiring import ROWS
 from qexport.plan.emulator_runs import Probe, RunFile, probes_of
+from qexport.quantized.model import QuantizedModel
 from qexport.quantized.simulation import Simulation, Wires
 from qexport.runners.records import PREFILL
 from qexport.verify.distances import ELEMENT, KL, NOISE_FACTOR, NORM, Distance, Measure, distances
 
 # A few decode steps say little about what rounding does, so the simulation also runs a call of so many tokens.
 NOISE_TOKENS = 32
+
+
+def read_ahead(model: QuantizedModel, tokens: list[int], picture: Tensor | None = None) -> Wires:
+    """What the layers keep of the `tokens`, from which each call gets its cache. A `picture` comes late among them."""
+    wires = {} if picture is None else {ROWS: picture}
+    new = [state.new for state in model.wiring.states]
+    (stream,) = Simulation(model).read([tokens[:-1]], keep=new, pictures=_shown(wires, tokens))
+    return wires | {wire: stream[wire] for wire in new}
+
+
+def _shown(earlier: Wires, tokens: list[int]) -> list[PictureRows]:
+    rows = earlier.get(ROWS)
+    return [] if rows is None else [PictureRows(torch.arange(-len(rows), 0) + len(tokens) - 2, rows)]
 
 
 def compare(
@@ -30,15 +45,15 @@ def compare(
     file: RunFile,
     probes: list[Probe] | None = None,
     only: list[Probe] | None = None,
-    picture: Tensor | None = None,
+    earlier: Wires | None = None,
 ) -> EmulatorRun:
     """`tokens` fill the context. Raises GateError for the first tensor that diverges.
 
-    All `probes` set the tolerance, even if `only` some of them are run. A `picture`'s rows come late in the context.
+    All `probes` set the tolerance, even if `only` some of them are run. `earlier` is from `read_ahead`.
     """
     model, probes = interface.model, probes or probes_of(interface.methods)
     simulation, chosen = Simulation(model), only or probes
-    calls = _calls(interface, tokens, probes, picture)
+    calls = _calls(interface, tokens, probes, earlier or read_ahead(model.whole(), tokens))
     # One flipped code of an 8-bit cache can move a row as far as a fault does. So each layer's new keys and values
     # are compared, and then both sides go on with the same ones. A file that keeps its cache returns none.
     returned = {port.name for port in interface.signatures[interface.methods[0]].outputs}
@@ -83,16 +98,14 @@ def compare(
 
 
 def _calls(
-    interface: Interface, tokens: list[int], probes: list[Probe], picture: Tensor | None
+    interface: Interface, tokens: list[int], probes: list[Probe], earlier: Wires
 ) -> dict[Probe, tuple[Method, Wires]]:
     """Each on a cache that the simulation has filled. An excerpt also gets what the layers that it lacks compute."""
     whole, methods = interface.model.whole(), interface.methods
     if len(methods) == 1:
         methods = [*methods, Method(PREFILL, min(NOISE_TOKENS, methods[0].context // 4), methods[0].context)]
         probes = [*probes, Probe(0, prefill=True), Probe(methods[1].context - methods[1].tokens, prefill=True)]
-    simulation, before = Simulation(whole), max(1, *(probe.position for probe in probes))
-    shown = [] if picture is None else [PictureRows(torch.arange(-len(picture), 0) + len(tokens) - 2, picture)]
-    (earlier,) = simulation.read([tokens[:before]], keep=[state.new for state in whole.wiring.states], pictures=shown)
+    simulation, shown = Simulation(whole), _shown(earlier, tokens)
     calls = {}
     for probe in probes:
         session = RunnerSession(simulation, whole, methods, interface.lookahead)

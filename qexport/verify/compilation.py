@@ -1,12 +1,12 @@
 """The one path from a quantized model to a compiled, checked file. Each method, shard and check is a task."""
 
-import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+
+from safetensors.torch import load_file, save_file
 
 from qexport.bundle.manifest import PROGRAM
 from qexport.bundle.verification import EmulatorRun, EncoderRun, EvictorRun, StateRun, Verification
@@ -14,8 +14,9 @@ from qexport.checkpoints.architecture import Architecture
 from qexport.events import Advance
 from qexport.host import sdk
 from qexport.host.cache import Entry, digest
-from qexport.host.isolation import release_memory
-from qexport.host.stages import Pending, Stages
+from qexport.host.isolation import keep_freed_memory, release_memory
+from qexport.host.snapshots import Snapshots
+from qexport.host.stages import Done, Pending, Stages
 from qexport.host.tasks import Task
 from qexport.host.versions import compiler_identity
 from qexport.htp.call_shapes import Method, Sinks
@@ -23,7 +24,7 @@ from qexport.htp.contract import check_contract
 from qexport.htp.emulator import Emulator
 from qexport.htp.evictor import QNN_CALLS, EvictorInterface, write_evictor
 from qexport.htp.interface import Interface
-from qexport.htp.lower import Shard, compile_shard, link
+from qexport.htp.lower import compile_shard
 from qexport.htp.passes import templates_of
 from qexport.htp.records import Compilation
 from qexport.htp.template import Templates
@@ -36,45 +37,16 @@ from qexport.quant_recipes.recipe import Recipe
 from qexport.quantized.model import QuantizedModel
 from qexport.runners.records import ENCODER, EVICTOR, TOKEN_TABLE
 from qexport.runners.target import Target
+from qexport.verify.comparison import read_ahead
 from qexport.verify.emulator_check import emulator_for, excerpt_layers, interface_of, run_check, verification_of
 from qexport.verify.evictor_check import check_evictor
 from qexport.verify.picture_files import Eyes, PictureFiles
+from qexport.verify.program import Lowering, Program
 from qexport.verify.shared_weights import check_same_weights
 from qexport.verify.state_check import check_state
 
-CONTEXT = "context.bin"
+EARLIER = "earlier.safetensors"
 VERIFY = "Verify on the emulator"
-
-
-class Program(NamedTuple):
-    """A `.pte` with the templates that it is emitted from, and the tasks that have yet to make them."""
-
-    file: Path
-    key: str
-    templates: Callable[[Sequence[Method]], Templates]
-    tracing: Mapping[Method, Task] = {}
-    linking: Sequence[Pending[Compilation]] = ()
-    evicting: Sequence[Pending[Sinks]] = ()
-    seeing: Sequence[Pending[Compilation]] = ()
-
-    @property
-    def tasks(self) -> list[Task]:
-        return [*self.tracing.values(), *self.seeing, *self.linking, *self.evicting]
-
-    @property
-    def evictor(self) -> Path:
-        """Where it is, if the target has one."""
-        return (self.evicting[0].entry.folder if self.evicting else self.file.parent) / EVICTOR
-
-    @property
-    def picture_folder(self) -> Path:
-        """Where the encoder and the token table are, if the target has them."""
-        return self.seeing[0].entry.folder if self.seeing else self.file.parent
-
-    @classmethod
-    def stored(cls, file: Path, templates: Templates) -> Self:
-        """Its key is new, so nothing about it is taken from the cache."""
-        return cls(file, digest(os.urandom(16).hex()), lambda methods: templates)
 
 
 @dataclass(frozen=True)
@@ -104,10 +76,7 @@ class Compiler:
 
         entry = stages.entry("compiled", key, target.model_dump(exclude={"sinks"}), list(self.stop_tokens))
         program = Program(entry.folder / PROGRAM, entry.key, templates, tracing)
-        shards = self._shards(name, entry, program, self._interface(), target)
-        size = memory_needs.linking_bytes(self.architecture, self.recipe, target)
-        work = partial(self._link, entry, shards)
-        linking = stages.pending(name, entry, Compilation, work, PROGRAM, after=shards, memory=size)
+        linking = self._lowering(program, self._interface(), target).linking(name, entry, self._check_contract)
         evicting = [self._evicting(name, key)] if target.sinks else []
         seeing = [self._picture_files().compiling(name, key)] if self.eyes else []
         return program._replace(linking=[linking], evicting=evicting, seeing=seeing)
@@ -123,23 +92,34 @@ class Compiler:
 
     def verify(self, program: Program, tokens: list[int], beside: Sequence[Task] = ()) -> Verification:
         """`tokens` fill the context. Raises GateError if the file differs from the simulation."""
+        with Entry("verifying", program.key).lock:  # another export of the same file would remove our twins
+            return self._verify(program, tokens, beside)
+
+    def _verify(self, program: Program, tokens: list[int], beside: Sequence[Task]) -> Verification:
         if not program.linking:  # which checks that too
             self.stages.run("Check the runner's contract", lambda advance: self._check_contract(program.file))
         excerpt = len(excerpt_layers(self.model))
         planned = checks_of(self.target, self.model.weights, excerpt, self.architecture.has_state)
-        checks = [self._check(check, program, tokens) for check in planned]
+        reading = self._reading(program, tokens)
+        twins = [self._twin(check, program) for check in planned]
+        checks = [
+            self._check(check, program, twin, reading, tokens) for check, twin in zip(planned, twins, strict=True)
+        ]
+        ties = [
+            self._tie(check, program, twin)
+            for check, twin in zip(planned, twins, strict=True)
+            if twin and check.ties_weights
+        ]
         evictions = [self._check_evictor(program, tokens)] if self.target.sinks else []
         has_matrix = any(state.fixed_rows for state in self.model.wiring.states)
         drifts = [self._check_state(program, tokens)] if has_matrix else []
         sights = [self._check_encoder(program)] if self.eyes else []
         # The encoder's check is the longest, so it starts first.
-        self.stages.finish([*sights, *program.tasks, *checks, *evictions, *drifts, *beside])
+        self.stages.finish([*sights, *program.tasks, *checks, *ties, *evictions, *drifts, *beside])
         runs, evictor = [check.result() for check in checks], evictions[0].result() if evictions else None
         state, encoder = drifts[0].result() if drifts else None, sights[0].result() if sights else None
-        for entry in (
-            () if program.linking else [task.entry for own in (checks, evictions, drifts, sights) for task in own]
-        ):
-            entry.remove()
+        for task in () if program.linking else (*checks, *ties, *evictions, *drifts, *sights):
+            task.entry.remove()
         return verification_of(runs, self.target, evictor, state, encoder)
 
     def emulator_session(self, program: Program) -> RunnerSession:
@@ -156,10 +136,9 @@ class Compiler:
         if not self.target.weight_sharing:
             return session_on(program.file, interface, shards)
         entry = Entry("twin", program.key)
-        contexts = self._shards("Compile the twin", entry, program, interface, twin)
-        work = partial(self._link_twin, entry, contexts, interface, twin)
         try:
-            self.stages.finish([Task(stage="Compile the twin", work=work, after=contexts)])
+            self.stages.finish([self._lowering(program, interface, twin).linking("Compile the twin", entry)])
+            release_memory()
             check_same_weights(program.file, entry.folder / PROGRAM)
             return session_on(entry.folder / PROGRAM, interface, shards)
         finally:
@@ -225,64 +204,68 @@ class Compiler:
         sdk.activate()
         return templates_of(self.model, method)
 
-    def _shards(
-        self, name: str, owner: Entry, program: Program, interface: Interface, target: Target
-    ) -> list[Pending[Shard]]:
-        def work(entry: Entry, index: int, advance: Advance) -> Shard:
-            sdk.activate()
-            with entry.writing(CONTEXT) as path:
-                return compile_shard(
-                    interface, program.templates(interface.methods), target.compile_options, index, path
-                )
-
-        after, shards = [task for method, task in program.tracing.items() if method in interface.methods], []
-        for index, size in enumerate(
-            memory_needs.compiler_bytes(self.architecture, self.recipe, target, len(interface.methods))
-        ):
-            entry = Entry("shard", digest(owner.key, index))
-            shard = partial(work, entry, index)
-            shards.append(
-                self.stages.pending(name, entry, Shard, shard, CONTEXT, after=after, memory=size, scratch=True)
-            )
-        return shards
-
-    def _link(self, entry: Entry, shards: list[Pending[Shard]], advance: Advance) -> Compilation:
-        sdk.activate()
-        with entry.writing(PROGRAM) as path:
-            compilation = link(_contexts(shards), self._interface(), self.target.compile_options, path)
-            self._check_contract(path)
-        return compilation
+    def _lowering(self, program: Program, interface: Interface, target: Target) -> Lowering:
+        return Lowering(self.stages, program, interface, target, self.architecture, self.recipe)
 
     def _check_contract(self, file: Path) -> None:
         sdk.activate()
         check_contract(file, self._interface(), len(self.target.shards))
 
-    def _link_twin(self, entry: Entry, shards: list[Pending[Shard]], interface: Interface, twin: Target) -> None:
-        link(_contexts(shards), interface, twin.compile_options, entry.create() / PROGRAM)
-        release_memory()
+    def _twin(self, check: Check, program: Program) -> Pending[Compilation] | None:
+        """The twin or the excerpt, if the check runs on one."""
+        if check.file == PROGRAM:
+            return None
+        lowering = self._lowering(program, interface_of(check, self.model), check.target.twin())
+        return lowering.linking(VERIFY, self.stages.entry("twin", program.key, check.file, check.methods), scratch=True)
 
-    def _check(self, check: Check, program: Program, tokens: list[int]) -> Pending[EmulatorRun]:
+    def _reading(self, program: Program, tokens: list[int]) -> Pending[Done]:
+        """Once for all checks."""
+        entry = self.stages.entry("verified", program.key, EARLIER, tokens, self.eyes and self.eyes.key)
+
+        def work(advance: Advance) -> Done:
+            keep_freed_memory()
+            with entry.writing(EARLIER) as path:
+                save_file(read_ahead(self.model, tokens, self.eyes.probe_rows() if self.eyes else None), path)
+            return Done()
+
+        size = memory_needs.reading_bytes(self.architecture, self.target)
+        return self.stages.pending(VERIFY, entry, Done, work, EARLIER, memory=size, scratch=True)
+
+    def _check(
+        self,
+        check: Check,
+        program: Program,
+        twin: Pending[Compilation] | None,
+        reading: Pending[Done],
+        tokens: list[int],
+    ) -> Pending[EmulatorRun]:
         entry = self.stages.entry("verified", program.key, check.file, check.methods, tokens)
-        interface, twin = interface_of(check, self.model), check.target.twin()
 
         def work(advance: Advance) -> EmulatorRun:
             sdk.activate()
-            file = entry.folder / PROGRAM if shards else program.file
+            file, snapshots = twin.entry.folder / PROGRAM if twin else program.file, Snapshots(entry)
             try:
-                if shards:
-                    self._link_twin(entry, shards, interface, twin)
-                if check.ties_weights:
-                    check_same_weights(program.file, file, partial(self._prefill_twin, check, program, entry.folder))
-                return run_check(check, file, self.model, tokens, self.eyes.probe_rows() if self.eyes else None)
+                return run_check(check, file, self.model, tokens, load_file(reading.entry.folder / EARLIER), snapshots)
             finally:
-                entry.discard(PROGRAM)
+                snapshots.discard()
                 release_memory()  # the emulator holds several times its file
 
-        shards = [] if check.file == PROGRAM else self._shards(VERIFY, entry, program, interface, twin)
-        reads_program = check.file == PROGRAM or check.ties_weights
-        after = [*shards, *program.tracing.values(), *program.linking] if reads_program else shards
+        after = [*([twin] if twin else program.linking), reading]
         size = memory_needs.check_bytes(self.architecture, self.recipe, check)
         return self.stages.pending(VERIFY, entry, EmulatorRun, work, after=after, memory=size)
+
+    def _tie(self, check: Check, program: Program, twin: Pending[Compilation]) -> Pending[Done]:
+        entry = self.stages.entry("verified", program.key, "weights")
+
+        def work(advance: Advance) -> Done:
+            sdk.activate()
+            prefill_twin = partial(self._prefill_twin, check, program, entry.create())
+            check_same_weights(program.file, twin.entry.folder / PROGRAM, prefill_twin)
+            return Done()
+
+        after = [twin, *program.tracing.values(), *program.linking]
+        size = memory_needs.linking_bytes(self.architecture, self.recipe, self.target)
+        return self.stages.pending(VERIFY, entry, Done, work, after=after, memory=size)
 
     def _prefill_twin(self, check: Check, program: Program, folder: Path, shard: int) -> bytes:
         methods = check.target.file_methods[-1:]
@@ -296,7 +279,3 @@ class Compiler:
 
 def session_on(file: Path, interface: Interface, shards: int = 1) -> RunnerSession:
     return RunnerSession(emulator_for(file, interface, shards), interface.model, interface.methods, interface.lookahead)
-
-
-def _contexts(shards: list[Pending[Shard]]) -> dict[Path, Shard]:
-    return {shard.entry.folder / CONTEXT: shard.result() for shard in shards}

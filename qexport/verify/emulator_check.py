@@ -4,15 +4,15 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
-from torch import Tensor
-
 from qexport.bundle.manifest import PROGRAM
 from qexport.bundle.verification import EmulatorRun, EncoderRun, EvictorRun, StateRun, Verification
+from qexport.host.snapshots import Snapshots
 from qexport.htp.emulator import Emulator
 from qexport.htp.interface import Interface
 from qexport.htp.shard_emulator import ShardEmulator
 from qexport.plan.emulator_runs import Check, covering_layers, runs_by_shard
 from qexport.quantized.model import QuantizedModel
+from qexport.quantized.simulation import Wires
 from qexport.runners.target import Target
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.verify.comparison import compare
@@ -42,17 +42,20 @@ def interface_of(check: Check, model: QuantizedModel) -> Interface:
     return replace(check.target.runner.interface(check.target, own), methods=check.methods, open_state=True)
 
 
-def emulator_for(file: Path, interface: Interface, shards: int) -> Emulator | ShardEmulator:
-    return (ShardEmulator if runs_by_shard(file.stat().st_size, shards) else Emulator)(file, interface)
+def emulator_for(
+    file: Path, interface: Interface, shards: int, snapshots: Snapshots | None = None
+) -> Emulator | ShardEmulator:
+    by_shard = runs_by_shard(file.stat().st_size, shards)
+    return ShardEmulator(file, interface, snapshots) if by_shard else Emulator(file, interface)
 
 
 def run_check(
-    check: Check, file: Path, model: QuantizedModel, tokens: list[int], picture: Tensor | None = None
+    check: Check, file: Path, model: QuantizedModel, tokens: list[int], earlier: Wires, snapshots: Snapshots
 ) -> EmulatorRun:
     interface = interface_of(check, model)
     every_method = replace(interface, methods=check.target.file_methods)
-    compiled = emulator_for(file, interface, len(check.target.shards))
-    return compare(compiled, every_method, tokens, check.file, check.probes, check.own_probes, picture)
+    compiled = emulator_for(file, interface, len(check.target.shards), snapshots)
+    return compare(compiled, every_method, tokens, check.file, check.probes, check.own_probes, earlier)
 
 
 def verification_of(

@@ -12,10 +12,12 @@ from qexport.data.chat import Passage, shown
 from qexport.data.eval_set import Prompt
 from qexport.errors import GateError
 from qexport.events import Advance
+from qexport.host.cores import cores
+from qexport.host.snapshots import Snapshots
 from qexport.host.threads import in_rounds, in_threads
 from qexport.inference.session import FloatSession, Session
 from qexport.models.kv_buffer import HOST_CALL, head_call
-from qexport.plan.memory_needs import TOKENS_AT_ONCE
+from qexport.plan.memory_needs import TOKENS_PER_CORE
 from qexport.quantized.simulation import Simulation
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.verify import samples
@@ -44,7 +46,12 @@ def compare(
 
 
 def compare_simulation(
-    reference: FloatSession, simulation: Simulation, passages: list[Passage], text: str, advance: Advance
+    reference: FloatSession,
+    simulation: Simulation,
+    passages: list[Passage],
+    text: str,
+    advance: Advance,
+    snapshots: Snapshots | None = None,
 ) -> Quality:
     """As `compare` with the simulation's session, but a layer at a time and on every core."""
     head, step = simulation.section("head"), head_call(simulation.model.wiring.vocabulary)
@@ -56,8 +63,9 @@ def compare_simulation(
             scored
         ]
 
-    scores, count = list[Tensor](), max(1, TOKENS_AT_ONCE // max(len(passage.tokens) for passage in passages))
-    for first in range(0, len(passages), count):
+    scores: list[Tensor] = (snapshots and snapshots.latest()) or []
+    count = cores() * max(1, TOKENS_PER_CORE // max(len(passage.tokens) for passage in passages))
+    for first in range(len(scores), len(passages), count):
         some = passages[first : first + count]
         advance(first, len(passages))
         read = list(zip(some, simulation.read([passage.tokens for passage in some]), strict=True))
@@ -65,6 +73,8 @@ def compare_simulation(
             # A float model that is copied to a GPU a module at a time serves one thread only.
             scores += in_threads(score, items) if reference.device == "cpu" else map(score, items)
             advance(len(scores), len(passages))
+        if snapshots:
+            snapshots.offer(scores)
     return _summary(scores, text, "sim")
 
 

@@ -18,10 +18,11 @@ from qexport.quantized.model import QuantizedModel
 from qexport.runners.records import ENCODER
 from qexport.runners.releases import version_tuple
 from qexport.tokenizer.tokenizer import Tokenizer
-from qexport.verify.compilation import Compiler, Program
+from qexport.verify.compilation import Compiler
 from qexport.verify.emulator_check import probe_tokens
 from qexport.verify.encoder_check import emulated_rows
 from qexport.verify.picture_files import Eyes
+from qexport.verify.program import Program
 
 
 def verify(bundle: StoredBundle, listener: Listener) -> Verification:

@@ -8,6 +8,7 @@ import torch
 from qexport.checkpoints import loading
 from qexport.checkpoints.architecture import families
 from qexport.checkpoints.precision import let_go, mark_mapped
+from qexport.checkpoints.reference import reference_model
 from qexport.checkpoints.source import Source
 from qexport.errors import InputError
 from qexport.models.sections import Decoder
@@ -37,6 +38,19 @@ def test_sharded_half_precision_computes_in_float32(dtype, piece, tmp_path, monk
     assert {weight.dtype for weight in model.parameters() if weight.dim() == 2} == {dtype}
     decoder = Decoder(model, CONTEXT)
     assert check_parity(decoder, decoder.section) < 1e-4
+
+
+@pytest.mark.parametrize("usual", [torch.bfloat16, torch.float16])
+def test_a_few_tensors_of_other_types_are_not_rounded_and_leave_the_rest_mapped(usual, tmp_path):
+    mixed = make_model().to(usual)
+    mixed.model.layers[1].mlp.up_proj.to(torch.float16 if usual == torch.bfloat16 else torch.bfloat16)
+    for name, weight in mixed.named_parameters():
+        if "norm" in name or "lm_head" in name:
+            weight.data = weight.data.float() * 1.001
+    source = Source(location=str(save_checkpoint(tmp_path, mixed)))
+    for model in (loading.load_model(source), reference_model(source, None)):
+        torch.testing.assert_close(model.state_dict(), mixed.state_dict(), rtol=0, atol=0, check_dtype=False)
+        assert model.model.layers[1].mlp.down_proj.weight.dtype == usual
 
 
 def resident_bytes(file):

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from qexport.errors import GateError
+from qexport.host import snapshots
+from qexport.host.cache import Entry
 from qexport.htp.emulator import Emulator
 from qexport.htp.shard_emulator import ShardEmulator
 from qexport.inference.session import RunnerSession
@@ -16,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("lowering")]
 
 
 @pytest.mark.parametrize("options", [{}, GENERIC], ids=["qnn", "generic"])
-def test_each_call_gives_the_same_bytes(options, tmp_path):
+def test_each_call_gives_the_same_bytes_even_after_a_kill(options, tmp_path, monkeypatch):
     model = tiny(depth=3)
     target = make_target(model, shards=(1, 1, 1), **options)
     file, interface, calls, expected = compile_file(model, target, tmp_path), interface_for(model, target), [], []
@@ -29,6 +31,22 @@ def test_each_call_gives_the_same_bytes(options, tmp_path):
 
     drive(RunnerSession(recorded, model, interface.methods), prompt=3, steps=2)
     torch.testing.assert_close(ShardEmulator(file, interface).calls(calls), expected, rtol=0, atol=0)
+
+    begun, run_shard = [], ShardEmulator._run_shard
+
+    def killed_once_in_the_last(self, index, runs):
+        begun.append(index)
+        if begun == [0, 1, 2]:
+            raise InterruptedError
+        run_shard(self, index, runs)
+
+    monkeypatch.setattr(ShardEmulator, "_run_shard", killed_once_in_the_last)
+    monkeypatch.setattr(snapshots, "EVERY_SECONDS", 0)
+    stored = snapshots.Snapshots(Entry("test", str(tmp_path.name)))
+    with pytest.raises(InterruptedError):
+        ShardEmulator(file, interface, stored).calls(calls)
+    torch.testing.assert_close(ShardEmulator(file, interface, stored).calls(calls), expected, rtol=0, atol=0)
+    assert begun == [0, 1, 2, 2]
 
 
 def test_a_large_file_is_verified_by_shard_and_other_weights_fail(tokenizer, tmp_path, monkeypatch):

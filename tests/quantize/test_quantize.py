@@ -7,8 +7,8 @@ from qexport.host.cache import Entry
 from qexport.host.threads import threads_per_op
 from qexport.inference.session import simulated_session
 from qexport.models.sections import Decoder
+from qexport.quantize.hessian import HessianFactor
 from qexport.quantize.quantizer import quantize_model
-from qexport.quantize.rounding import HessianFactor
 from qexport.quantize.statistics import Observation, Statistics
 from qexport.quantized.model import R3_WEIGHT, read_header
 

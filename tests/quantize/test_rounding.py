@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from qexport.quant_recipes.recipe import WeightFormat
 from qexport.quantize import rounding
-from qexport.quantize.rounding import HessianFactor, round_weight
+from qexport.quantize.hessian import HessianFactor
+from qexport.quantize.rounding import round_weight
 from qexport.quantized.encodings import Encoding
 from qexport.quantized.model import _pack, _unpack
 

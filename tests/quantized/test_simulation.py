@@ -4,6 +4,8 @@ import pytest
 
 from qexport.data.chat import Passage, shown
 from qexport.data.eval_set import Prompt
+from qexport.host import snapshots
+from qexport.host.cache import Entry
 from qexport.inference.session import FloatSession, greedy, simulated_session
 from qexport.quantized import host_section, simulation
 from qexport.quantized.simulation import Simulation
@@ -56,7 +58,7 @@ def test_a_wide_softmax_rounds_down_as_on_the_emulator(soc, kv_bits, tmp_path, m
 
 def test_the_report_a_layer_at_a_time_is_that_of_a_session(tokenizer, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    monkeypatch.setattr(quality, "TOKENS_AT_ONCE", 2 * CONTEXT)
+    monkeypatch.setattr(quality, "TOKENS_PER_CORE", CONTEXT)
     monkeypatch.setattr("qexport.models.kv_buffer.LOGITS_AT_ONCE", 20 * 320)
     reference, fast = FloatSession(make_model(), CONTEXT), Simulation(tiny("16a4w_block"))
     passages = [Passage(random_tokens(count, count), list(range(3, count))) for count in (64, 9, 41)]
@@ -64,6 +66,18 @@ def test_the_report_a_layer_at_a_time_is_that_of_a_session(tokenizer, monkeypatc
     measured = quality.compare_simulation(reference, fast, passages, "random", quiet)
     assert (measured.tokens, measured.top1_agreement) == (expected.tokens, pytest.approx(expected.top1_agreement, 0.02))
     assert [measured.kl, measured.perplexity] == pytest.approx([expected.kl, expected.perplexity], 1e-3)
+
+    monkeypatch.setattr(snapshots, "EVERY_SECONDS", 0)
+    stored, begun = snapshots.Snapshots(Entry("test", "report")), []
+
+    def kill_at_the_end(done, total):
+        if done == total:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        quality.compare_simulation(reference, fast, passages, "random", kill_at_the_end, stored)
+    again = quality.compare_simulation(reference, fast, passages, "random", lambda done, _: begun.append(done), stored)
+    assert (again, begun) == (measured, [2, 3])
 
     prompts = [Prompt("", random_tokens(count, count)) for count in (5, 50, 17)]
     answers = quality.with_answers(measured, reference, fast, tokenizer, prompts).answers

@@ -19,8 +19,9 @@ from qexport.models.sections import Decoder
 from qexport.quantize.quantizer import quantize_model
 from qexport.quantized.model import QuantizedModel
 from qexport.runners.target import Target
-from qexport.verify.compilation import Compiler, Program, session_on
+from qexport.verify.compilation import Compiler, session_on
 from qexport.verify.emulator_check import probe_tokens
+from qexport.verify.program import Program
 
 from support.checkpoints import make_model
 from support.tokens import CONTEXT, calibration_windows, make_recipe, quiet, random_tokens
