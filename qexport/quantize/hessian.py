@@ -60,7 +60,7 @@ class HessianFactor:
     def reach(self, inputs: Tensor) -> Tensor:
         """For each row of `inputs`, its share of the squared error that rounding leaves on the calibration text."""
         rest = inputs[:, self.order]
-        for own in panels(len(self.order), FACTORED_ROWS):
+        for own in panels(len(self.order)):
             rest[:, own] = linear(rest[:, own].contiguous(), inverse_of(self.carry[own, own]).T)
             if own.start:
                 rest[:, : own.start] -= linear(rest[:, own].contiguous(), self.carry[own, : own.start].T)

@@ -99,7 +99,6 @@ class Simulation:
         wiring, streams = self.model.wiring, []
         for index, tokens in enumerate(sequences):
             positions = torch.arange(len(tokens), device=self.device) + (memories[index].length if memories else 0)
-            positions.clamp_(max=self.model.wiring.context - 1)  # one that is finished may be stepped with the others
             streams.append({TOKENS: torch.tensor([tokens], device=self.device), POSITIONS: positions[None]})
         *body, _ = wiring.sections
         for name in body:

@@ -1,5 +1,6 @@
 """Greedy answers, all in step, so that one pass through the weights serves every prompt."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -10,7 +11,7 @@ from qexport.quantized.simulation import Memory, Simulation
 
 ANSWER_TOKENS, CAPTION_TOKENS = 24, 48
 
-# From the new tokens of each sequence to the likeliest next one of each.
+# From the new tokens of each sequence to the likeliest next one of each. One that has ended has none, and gets any.
 Step = Callable[[list[list[int]]], list[int]]
 
 
@@ -27,6 +28,7 @@ def answers(step: Step, prompts: list[list[int]], limits: list[int], stops: Coll
         for index in going:
             written[index] += unread[index]
         going = {index for index in going if len(written[index]) < limits[index]}
+        unread = [tokens if index in going else [] for index, tokens in enumerate(unread)]
     return written
 
 
@@ -65,7 +67,9 @@ def simulated_steps(simulation: Simulation, prompts: list[list[int]], longest: i
     memories = [Memory(simulation.model, len(prompt) + longest, simulation.device) for prompt in prompts]
 
     def step(unread: list[list[int]]) -> list[int]:
-        last = [states[:, -1:] for wires in simulation.read(unread, memories=memories) for states in wires.values()]
-        return list(head(torch.cat(last, 1))[0][0].argmax(-1).tolist())
+        read = simulation.read([*filter(None, unread)], memories=[*itertools.compress(memories, unread)])
+        last = [states[:, -1:] for wires in read for states in wires.values()]
+        chosen = iter(head(torch.cat(last, 1))[0][0].argmax(-1).tolist())
+        return [next(chosen) if tokens else 0 for tokens in unread]
 
     return step
