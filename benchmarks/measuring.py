@@ -1,6 +1,7 @@
-"""The time and the peak memory of a command and all its processes."""
+"""The time, the peak memory and the disk of a command and all its processes."""
 
 import contextlib
+import itertools
 import math
 import os
 import time
@@ -17,17 +18,20 @@ class Cost(NamedTuple):
     peak_bytes: int  # a page counts once, however many forks share it
     resident_bytes: int  # the sum of the resident sizes, in which it counts for each
     busy_cores: float
+    disk_bytes: int  # the peak of its cache and its output
 
     def __str__(self):
         memory = f"{self.peak_bytes / 1e9:.2f} GB (resident sizes {self.resident_bytes / 1e9:.2f})"
-        return f"{self.seconds:.0f} s, {memory}, {self.busy_cores:.2f} cores busy"
+        return (
+            f"{self.seconds:.0f} s, {memory}, {self.disk_bytes / 1e9:.2f} GB of disk, {self.busy_cores:.2f} cores busy"
+        )
 
 
-def run(command, work, name, environment=None, kill=None):
-    """With a cache and a log of that name. `kill` is a line of its output, and the seconds from there to a SIGKILL."""
+def run(command, work, name, environment=None, seconds=math.inf):
+    """With a cache and a log of that name. After those `seconds` it gets a SIGKILL."""
     environment = os.environ | {"QEXPORT_CACHE": str(work / f"{name}-cache")} | (environment or {})
-    log, deadline = work / f"{name}.log", math.inf
-    peak = largest = lowest = 0
+    log, killed = work / f"{name}.log", False
+    peak = largest = lowest = disk = 0
     busy = {}
     with log.open("w") as output:
         began, process = (
@@ -42,15 +46,23 @@ def run(command, work, name, environment=None, kill=None):
                 largest, lowest = max(largest, resident), min(lowest, resident)
                 if resident > max(peak, lowest + NOTABLE_BYTES):
                     peak, lowest = max(peak, sum(map(_proportional_bytes, tree))), resident
-            if kill and deadline == math.inf and kill[0] in log.read_text():
-                deadline = time.monotonic() + kill[1]
-            if time.monotonic() > deadline:
+            disk = max(disk, _disk_bytes([work / name, work / f"{name}-cache", *work.glob(f".{name}.*")]))
+            if killed := time.monotonic() - began > seconds:
                 process.kill()
             time.sleep(0.1)
-    if process.returncode and deadline == math.inf:
+    if process.returncode and not killed:
         raise SystemExit(f"{name} failed: see {log}")
-    seconds = time.monotonic() - began
-    return Cost(seconds, peak, largest, sum(busy.values()) / seconds)
+    took = time.monotonic() - began
+    return Cost(took, peak, largest, sum(busy.values()) / took, disk)
+
+
+def _disk_bytes(folders):
+    total = 0
+    for parent, _, names in itertools.chain.from_iterable(map(os.walk, folders)):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
 
 
 def _proportional_bytes(process):

@@ -3,10 +3,11 @@
 python benchmarks/speed.py CALIBRATION.txt EVALUATION.txt WORK_DIR [PART ...]
 
 peer:     ExecuTorch's exporter, and qexport on the same work and on its default export
-kills:    the default export, killed once as it rounds and once as it compiles
 auto:     `--recipe auto --max-size 120MB`, against the default export
-1.7b:     the default export of SmolLM2-1.7B, against that of the 135M
-llama-3b, gemma-1b, gemma-1b-v69: random weights in those shapes, under a memory limit
+1.7b:     the default export of SmolLM2-1.7B in 6 GB
+kill:     the same, killed half-way and run again
+lora:     the same, with an adapter
+llama-8b, llama-3b, gemma-1b, gemma-1b-v69: random weights in those shapes, under a memory limit
 chips:    four chips in one batch, and that batch again
 
 Every export starts from an empty stage cache, with its checkpoint already on disk.
@@ -15,13 +16,14 @@ Every export starts from an empty stage cache, with its checkpoint already on di
 import argparse
 import functools
 import json
+import math
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from measuring import run
-from shapes import GEMMA_3_1B, LLAMA_3_2_3B, save_random
+from shapes import GEMMA_3_1B, LLAMA_3_1_8B, LLAMA_3_2_3B, save_random, save_random_adapter
 
 import qexport
 
@@ -30,6 +32,7 @@ PEER = [sys.executable, Path(__file__).with_name("executorch_exporter.py")]
 CHIPS = ["SM8550", "SM8650", "SM8750", "SM8850"]
 # Random weights have no quality to measure, and neither stage that reads text sets the peak.
 SHORT_TEXTS = ["--calib-tokens", 1024, "--eval-tokens", 256]
+SMALL_HOST = {"QEXPORT_MEMORY": "6GB"}
 SAME_WORK = ["--recipe", "16a8w", "--no-verify", "--calib-tokens", 2048]
 
 
@@ -45,11 +48,12 @@ class Benchmark:
         cost = run(command, self.work, name, environment)
         manifest, estimates = qexport.Bundle.open(self.work / name).manifest, plan["estimates"]
         print(
-            f"{name}: {cost}; file {manifest.files['model.pte'].bytes / 1e6:.1f} MB, shards {plan['shards']}, "
-            f"{manifest.compilation.qnn_ops} QNN ops\n"
+            f"{name}: {cost}; file {manifest.files['model.pte'].bytes / 1e6:.1f} MB, shards {manifest.settings.shards}, "
+            f"{manifest.compilation.qnn_ops} QNN ops, KL {manifest.quality and round(manifest.quality.kl, 4)}\n"
             f"  stages {manifest.seconds}; in QNN's compiler {manifest.compilation.compiler_seconds} s\n"
             f"  plan to measured: time {estimates['seconds'] / cost.seconds:.2f}, "
             f"memory {estimates['host_memory_bytes'] / cost.peak_bytes:.2f}, "
+            f"disk {estimates['disk_bytes'] / cost.disk_bytes:.2f}, "
             f"file {estimates['file_bytes'] / manifest.files['model.pte'].bytes:.3f}",
             flush=True,
         )
@@ -74,29 +78,35 @@ class Benchmark:
             time, memory, resident = (mine / other for mine, other in zip(cost[:3], theirs[:3], strict=True))
             print(f"{name} to it: time {time:.3f}, memory {memory:.2f} (resident sizes {resident:.2f})", flush=True)
 
-    def kills(self):
-        """Each kill costs what the runs take together beyond the whole export."""
-        whole, stages = self.default.seconds, qexport.Bundle.open(self.work / "default").manifest.seconds
-        command, half = [*QEXPORT, *self.small, "--out", self.work / "killed"], stages["Quantize"] / 2
-        rounding = run(command, self.work, "killed", kill=("✓ Read the calibration text", half))
-        compiling = run(command, self.work, "killed", kill=("✓ Quantize", stages["Compile for SM8550"] / 2))
-        total = rounding.seconds + compiling.seconds + run(command, self.work, "killed").seconds
-        print(f"two kills: {total:.0f} s, so each costs {(total - whole) / 2 / whole:.2f} of the export", flush=True)
-
     def auto(self):
         cost = self.export("auto", [*self.small, "--recipe", "auto", "--max-size", "120MB"])
         print(f"auto to the default: time {cost.seconds / self.default.seconds:.1f}", flush=True)
 
+    @functools.cached_property
     def large(self):
         qexport.plan_export("smollm2_1_7b", "SM8550").source.folder()
-        cost = self.export("1.7b", ["smollm2_1_7b", *self.small[1:]])
-        print(f"1.7b to the 135M: time {cost.seconds / self.default.seconds:.1f}", flush=True)
+        return self.export("1.7b", ["smollm2_1_7b", *self.small[1:]], **SMALL_HOST)
+
+    def kill(self):
+        """What is repeated is what the two runs take together beyond the whole export."""
+        whole, command = self.large.seconds, [*QEXPORT, "smollm2_1_7b", *self.small[1:], "--out", self.work / "killed"]
+        total = sum(run(command, self.work, "killed", SMALL_HOST, limit).seconds for limit in (whole / 2, math.inf))
+        files = (qexport.Bundle.open(self.work / name).manifest.files for name in ("1.7b", "killed"))
+        same = len({own["quantized.safetensors"].sha256 for own in files}) == 1
+        print(f"kill: {total:.0f} s, so it repeats {total / whole - 1:.2f}; the same integers: {same}", flush=True)
+
+    def lora(self):
+        plain, adapter = self.large, self.work / "adapter"
+        save_random_adapter(qexport.plan_export("smollm2_1_7b", "SM8550").source.folder(), adapter)
+        cost = self.export("lora", ["smollm2_1_7b", *self.small[1:], "--adapter", adapter], **SMALL_HOST)
+        print(f"lora to 1.7b: memory {cost.peak_bytes / plain.peak_bytes:.2f}", flush=True)
 
     def shape(self, name, shape, soc, limit):
         folder = self.work / f"{name}-checkpoint"
         save_random(shape, folder)
         self.export(name, [folder, "--soc", soc, "--calib", self.calibration, *SHORT_TEXTS], QEXPORT_MEMORY=limit)
-        shutil.rmtree(folder)
+        for large in (folder, self.work / f"{name}-cache" / "stages"):
+            shutil.rmtree(large)
 
     def chips(self):
         """One job at a time, so that the gap between two bundles is what a chip adds."""
@@ -124,9 +134,11 @@ class Benchmark:
 
 PARTS = {
     "peer": Benchmark.peer,
-    "kills": Benchmark.kills,
     "auto": Benchmark.auto,
-    "1.7b": Benchmark.large,
+    "1.7b": lambda benchmark: benchmark.large,
+    "kill": Benchmark.kill,
+    "lora": Benchmark.lora,
+    "llama-8b": lambda benchmark: benchmark.shape("llama-8b", LLAMA_3_1_8B, "SM8750", "16GB"),
     "llama-3b": lambda benchmark: benchmark.shape("llama-3b", LLAMA_3_2_3B, "SM8750", "8GB"),
     "gemma-1b": lambda benchmark: benchmark.shape("gemma-1b", GEMMA_3_1B, "SM8750", "8GB"),
     "gemma-1b-v69": lambda benchmark: benchmark.shape("gemma-1b-v69", GEMMA_3_1B, "SM8450", "10GB"),

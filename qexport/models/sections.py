@@ -281,9 +281,13 @@ class Decoder:
         return Head(Norm(norm) if type(norm).__name__.endswith("RMSNorm") else norm, lm_head, softcap)
 
     def _copy(self, original: nn.Module) -> Any:
-        module = copy.deepcopy(original).requires_grad_(False)
+        floats = {
+            id(weight): nn.Parameter(weight.detach().to(torch.float32, copy=True), False)
+            for weight in original.parameters()
+        }
         for weight in original.parameters():
             let_go(weight)
+        module = copy.deepcopy(original, floats)
         if next(module.parameters()).is_meta:
             for tensor in module.to_empty(device="cpu").state_dict().values():
                 tensor.zero_()

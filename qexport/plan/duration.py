@@ -81,7 +81,7 @@ def _finishing(
     if not work.compiles:
         return report / cores
     tasks = [methods * seconds for seconds in _compiling(model, target)]
-    for check in planned_checks(target, model, recipe) if work.verify else ():
+    for check in planned_checks(target, model, recipe, work.chooses_mix) if work.verify else ():
         twin = [] if check.file == "model.pte" else _compiling(model, check.target)
         tasks += [*(len(check.methods) * seconds for seconds in twin), _checking(model, check)]
     if model.vision:

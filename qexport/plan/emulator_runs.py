@@ -13,6 +13,7 @@ from qexport.runners.target import Target
 # step. A model above this size gets one decode step in full, and a prefill call on an excerpt.
 LARGE_MODEL = 500_000_000
 LARGE_FILE_BYTES = 1_000_000_000
+MIXED_EXCERPT = 4  # layers that it takes to have all formats of a measured mix
 OWN_CACHE_STEPS = 3  # of a file that keeps its cache
 EARLY_POSITION = 3
 FIRST_STEP = 1  # a convolution's window then holds both a token and the zeros before it
@@ -91,7 +92,7 @@ def checks_of(target: Target, weights: int, excerpt_layers: int, has_state: bool
     return [Check(file, target, methods[:1], last_step), Check("excerpt", excerpt, methods, probes)]
 
 
-def planned_checks(target: Target, model: Architecture, recipe: Recipe) -> list[Check]:
+def planned_checks(target: Target, model: Architecture, recipe: Recipe, chooses_mix: bool = False) -> list[Check]:
     """As far as the config and the recipe tell the layers apart."""
     traits = [
         {
@@ -100,4 +101,5 @@ def planned_checks(target: Target, model: Architecture, recipe: Recipe) -> list[
         }
         for layer in range(model.layers)
     ]
-    return checks_of(target, model.weights, len(covering_layers(traits)), model.has_state)
+    layers = max(len(covering_layers(traits)), min(model.layers, MIXED_EXCERPT) * chooses_mix)
+    return checks_of(target, model.weights, layers, model.has_state)

@@ -23,14 +23,17 @@ from qexport.quant_recipes.recipe import Recipe
 from qexport.runners.target import Target
 
 SHORT_CONTEXT = 1024
-ROOM_PER_CORE = 0.55  # of the largest task; most have one method where that has two
+SMALL_FILES_BYTES = 30_000_000  # tokenizers and templates
+# What each core's task may take: this share of the largest, since most have one method where that has two.
+ROOM_PER_CORE, LEAST_ROOM_PER_CORE = 0.55, 850_000_000
 
 
 def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> Estimates:
     sizes, tasks = sizes_of(model, recipe, target), _tasks(model, recipe, target, work)
     least = _least_memory(model, recipe, target, work)
     report = memory_needs.report_bytes(model, work) * work.measures
-    wanted = min(int(max(report, *tasks) * ROOM_PER_CORE * cores()), report + sum(sorted(tasks)[-cores() :]))
+    room = max(int(ROOM_PER_CORE * max(report, *tasks)), LEAST_ROOM_PER_CORE)
+    wanted = min(room * cores(), report + sum(sorted(tasks)[-cores() :]))
     peak = max(least, min(WORKER_BYTES + wanted, allowed_memory()))
     side_by_side = max(1, (peak - WORKER_BYTES) * sum(tasks) / sum(task**2 for task in tasks))
     return Estimates(
@@ -47,10 +50,15 @@ def _disk_bytes(model: Architecture, recipe: Recipe, target: Target, work: Workl
     """Each file is there twice for a while: first beside its parts, and then in the cache and in the bundle."""
     weights = sum(section_bytes(model, recipe.model_copy(update={"embedding_bits": max(8, recipe.embedding_bits)})))
     if not work.compiles:
-        return 2 * weights
-    checks = [check for check in planned_checks(target, model, recipe) if work.verify and check.file != "model.pte"]
-    twins = sum(sum(memory_needs.context_bytes(model, recipe, own.target.twin(), len(own.methods))) for own in checks)
-    return weights + 2 * sizes_of(model, recipe, target).file_bytes + max(weights, 2 * twins)
+        return 2 * weights + SMALL_FILES_BYTES
+    file, checks = sizes_of(model, recipe, target).file_bytes, planned_checks(target, model, recipe, work.chooses_mix)
+    twins = [
+        sum(memory_needs.context_bytes(model, recipe, check.target.twin(), len(check.methods)))
+        for check in checks
+        if check.file != "model.pte"
+    ]
+    verifying = sum(twins) + max([file, *twins]) + memory_needs.float_cache_bytes(model, target.context)
+    return weights + file + max(weights + file, verifying * work.verify) + SMALL_FILES_BYTES
 
 
 def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> list[int]:
@@ -66,7 +74,7 @@ def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) 
     if not work.verify:
         return tasks
     tasks.append(memory_needs.reading_bytes(model, target))
-    for check in planned_checks(target, model, recipe):
+    for check in planned_checks(target, model, recipe, work.chooses_mix):
         twin = (
             []
             if check.file == "model.pte"

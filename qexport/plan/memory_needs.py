@@ -12,7 +12,7 @@ from qexport.quant_recipes.recipe import Recipe
 from qexport.runners.state_rows import rows_of
 from qexport.runners.target import Target
 
-WORKER_BYTES = 750_000_000  # the libraries, which all forks share
+WORKER_BYTES = 900_000_000  # the libraries, which all forks share
 FORK_BYTES = 150_000_000
 JOINING_BYTES = 2 * FORK_BYTES  # to write a program around contexts that are on disk
 TOKENS_PER_CORE = 1024  # that the quality report takes through a layer together
@@ -103,7 +103,7 @@ def linking_bytes(model: Architecture, recipe: Recipe, target: Target) -> int:
 
 
 def reading_bytes(model: Architecture, target: Target) -> int:
-    return FORK_BYTES + _simulation_bytes(model) + 2 * _cache_bytes(model, target.context)
+    return FORK_BYTES + _simulation_bytes(model) + 2 * float_cache_bytes(model, target.context)
 
 
 def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
@@ -113,7 +113,7 @@ def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
         if check.file == "model.pte"
         else (check.target.twin(), len(check.methods))
     )
-    caches = (len(check.probes) + 1) * _cache_bytes(model, target.context)
+    caches = (len(check.probes) + 1) * float_cache_bytes(model, target.context)
     logits = 4 * 4 * model.vocabulary * (target.prefill or 1) * any(probe.prefill for probe in check.probes)
     contexts = context_bytes(model, recipe, target, methods)
     emulator = int(EMULATOR_BYTES_PER_FILE_BYTE * sum(contexts))
@@ -124,11 +124,11 @@ def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
 
 def evictor_bytes(model: Architecture, target: Target) -> int:
     """Its check holds a cache as it goes in, as the emulator has it and as both return it. Compiling takes less."""
-    return tracing_bytes(model) + _simulation_bytes(model) + 4 * _cache_bytes(model, target.context)
+    return tracing_bytes(model) + _simulation_bytes(model) + 4 * float_cache_bytes(model, target.context)
 
 
 def state_check_bytes(model: Architecture, target: Target) -> int:
-    return 2 * FORK_BYTES + _simulation_bytes(model) + _cache_bytes(model, target.context) // model.layers
+    return 2 * FORK_BYTES + _simulation_bytes(model) + float_cache_bytes(model, target.context) // model.layers
 
 
 def encoder_bytes(model: Architecture) -> int:
@@ -147,9 +147,9 @@ def picture_report_bytes(model: Architecture) -> int:
 def report_bytes(model: Architecture, work: Workload) -> int:
     tokens = max(work.context, min(work.eval_tokens, cores() * max(work.context, TOKENS_PER_CORE)))
     threads = min(cores(), tokens // work.context)
-    each = _cache_bytes(model, work.context) + 3 * _logits_bytes(model)
-    weights = _merged_bytes(model, work) + _simulation_bytes(model) + 3 * _table(model) // 2
-    return 3 * FORK_BYTES + weights + 8 * tokens * model.width + threads * each
+    each = float_cache_bytes(model, work.context) + 3 * _logits_bytes(model)
+    weights = _merged_bytes(model, work) + _simulation_bytes(model) + _table(model)
+    return 2 * FORK_BYTES + weights + 8 * tokens * model.width + threads * each
 
 
 def quantizing_bytes(model: Architecture, work: Workload) -> int:
@@ -177,11 +177,11 @@ def context_bytes(model: Architecture, recipe: Recipe, target: Target, methods: 
 
 
 def _simulation_bytes(model: Architecture) -> int:
-    """A layer in float32 beside its integers, and the head's integers."""
-    return 6 * model.layer_weights + _table(model)
+    """The integers of two layers and of the head, as they are stored and unpacked."""
+    return 4 * model.layer_weights + 2 * _table(model)
 
 
-def _cache_bytes(model: Architecture, context: int) -> int:
+def float_cache_bytes(model: Architecture, context: int) -> int:
     shapes = (model.shape_of(layer) for layer in range(model.layers))
     rows = (2 * model.kv_heads * model.head_size if own.attends else rows_of(model, own).width for own in shapes)
     return 4 * sum(rows) * context

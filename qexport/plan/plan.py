@@ -62,6 +62,7 @@ class Plan(BundlePlan):
     revision: str | None
     adapter: Adapter | None
     adapts_tables: bool = False
+    shards_asked: int | None = Field(None, exclude=True)
     aim: Aim | None = None  # until the export has measured the model for it, the recipe's details stand in
     calib_file: str | None
     calib_task: str | None  # an lm-eval task or a Hub data set; with neither, the default text

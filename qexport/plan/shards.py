@@ -7,32 +7,34 @@ from qexport.checkpoints.architecture import Architecture
 from qexport.host.memory import allowed_memory
 from qexport.plan.chip_limits import SAFE_SHARE, shard_demand
 from qexport.plan.estimates import section_bytes, sizes_of
-from qexport.plan.memory_needs import WORKER_BYTES, by_shard, compiler_bytes
+from qexport.plan.memory_needs import FORK_BYTES, WORKER_BYTES, by_shard, compiler_bytes
 from qexport.quant_recipes.recipe import Recipe
 from qexport.quant_recipes.socs import find_soc
 from qexport.runners.target import Target
 
 
-def with_shards(target: Target, model: Architecture, recipe: Recipe, count: int | None) -> Target:
-    """In `count` shards, or else in the fewest that the chip can load and this host can compile."""
+def with_shards(target: Target, model: Architecture, recipe: Recipe, count: int | None, fewest: int = 1) -> Target:
+    """In `count` shards, or else in as few, from `fewest` on, as the chip can load and this host can compile."""
     sizes, soc, estimates = (section_bytes(model, recipe), find_soc(target.soc), sizes_of(model, recipe, target))
-    candidates = (target.model_copy(update={"shards": split}) for split in balanced_splits(sizes))
-    if count:
-        return next(itertools.islice(candidates, count - 1, None))
     (_, demand, limit), allowed = shard_demand(target, soc, estimates), allowed_memory()
 
-    def crowding(candidate: Target) -> tuple[float, float]:
+    def memory(split: tuple[int, ...]) -> list[int]:
+        return compiler_bytes(model, recipe, target.model_copy(update={"shards": split}), len(target.methods))
+
+    def crowding(split: tuple[int, ...]) -> tuple[float, float]:
         """On the chip and on the host; 1 for whatever fits."""
-        largest = max(by_shard(sizes, candidate.shards)) / sum(sizes)
-        needed = WORKER_BYTES + max(compiler_bytes(model, recipe, candidate, len(target.methods)))
+        largest, needed = max(by_shard(sizes, split)) / sum(sizes), WORKER_BYTES + max(memory(split))
         return max(1, largest * demand / (SAFE_SHARE * limit)), max(1, needed / allowed)
 
+    # Four bits halve a layer's bytes, but not what the compiler takes for it.
+    each_layer = [size - FORK_BYTES for size in memory((1,) * model.layers)]
+    pairs = zip(balanced_splits(each_layer), balanced_splits(sizes), strict=True)
     tried = []
-    for candidate in candidates:
-        if crowding(candidate) == (1, 1):
-            return candidate
-        tried.append(candidate)
-    return min(tried, key=crowding)
+    for pair in itertools.islice(pairs, (count or fewest) - 1, count):
+        tried.append(min(pair, key=crowding))
+        if crowding(tried[-1]) == (1, 1):
+            break
+    return target.model_copy(update={"shards": min(tried, key=crowding)})
 
 
 def balanced_splits(sizes: list[int]) -> Iterator[tuple[int, ...]]:

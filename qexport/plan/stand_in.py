@@ -34,8 +34,8 @@ def without_blocks(recipe: Recipe) -> Recipe:
 
 
 def with_mix(plan: Plan, recipe: Recipe) -> Plan:
-    """What would have been planned for that recipe, with as many shards and calibration tokens."""
-    target = with_shards(plan.only_target(), plan.architecture, recipe, len(plan.shards))
+    """What would have been planned for that recipe, with as many calibration tokens and no fewer shards."""
+    target = with_shards(plan.only_target(), plan.architecture, recipe, plan.shards_asked, len(plan.shards))
     return plan.model_copy(
         update={
             "aim": None,

@@ -13,6 +13,7 @@ from qexport.bundle.manifest import QUANTIZED
 from qexport.checkpoints.architecture import families, family_of
 from qexport.events import Advance
 from qexport.host.cache import Entry
+from qexport.host.isolation import release_memory
 from qexport.host.matmul import rough
 from qexport.host.threads import in_rounds, in_threads, threads_per_op
 from qexport.models.first_token_scale import find_first_token_scale
@@ -97,6 +98,8 @@ def quantize_model(
         with entry.writing(f"{name}.stream") as path:
             save_file({wire: rows.cpu() for wire, rows in stream.items()}, path)
         entry.discard(f"{names[index - 1]}.stream")
+        del section
+        release_memory()
     config = without_paths(decoder.config.to_dict())
     with entry.writing(QUANTIZED) as path:
         join_sections(

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from qexport.events import Advance
+from qexport.host.isolation import release_memory
 from qexport.host.snapshots import Snapshots
 from qexport.host.threads import in_threads, threads_per_op
 from qexport.models.sections import Decoder, projections, with_rough_products, with_shared_tensors
@@ -84,6 +85,7 @@ def measure_sensitivities(
         advance(progress.steps, len(steps))
         step(quantizer, name, progress)
         progress.steps += 1
+        release_memory()
         if snapshots:
             snapshots.offer(progress)
     embedding = {bits: _embedding_cost(quantizer, bits, progress) for bits in EMBEDDING_BITS}

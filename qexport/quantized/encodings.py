@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qexport.host.matmul import row_pieces
+
 # QNN states a block's scale as an integer from 1 to this, times the scale of its channel (LPBQ).
 BLOCK_STEPS = 16
 # The HTP drops this many low bits of a product's sum, before it scales that to the output's encoding.
@@ -18,7 +20,6 @@ LARGEST_OPERAND = 0x7F7F
 # since the conversion to it is wrong unless its steps are the wider. With these, the multiplier of a matmul of two
 # activations stays within the limits of `quantize/multipliers.py`.
 SMALLEST_SCALE = 2.0**-27
-ROWS_AT_ONCE = 1024
 
 
 class Encoding(NamedTuple):
@@ -126,5 +127,7 @@ class QuantizedWeight:
     def row_sums(self) -> Tensor:
         """Of the integers that the HTP multiplies by."""
         steps = torch.ones(len(self.codes), 1, dtype=torch.uint8) if self.block_steps is None else self.block_steps
-        blocks = self.codes.unflatten(1, (steps.shape[1], -1)).split(ROWS_AT_ONCE)
-        return (torch.cat([rows.sum(2, dtype=torch.int32) for rows in blocks]) * steps).sum(1)
+        blocks, sums = self.codes.unflatten(1, (steps.shape[1], -1)), steps.new_empty(len(steps), dtype=torch.int64)
+        for rows in row_pieces(*self.codes.shape):
+            sums[rows] = (blocks[rows].sum(2, dtype=torch.int32) * steps[rows]).sum(1)
+        return sums

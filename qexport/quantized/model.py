@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from pydantic import ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -118,7 +117,9 @@ def _pack(codes: Tensor) -> Tensor:
 
 
 def _unpack(packed: Tensor) -> Tensor:
-    return torch.cat([(packed << 4) >> 4, packed >> 4], dim=1)
+    codes = packed.repeat(1, 2)
+    codes[:, : packed.shape[1]] <<= 4
+    return codes.bitwise_right_shift_(4)
 
 
 @contextmanager
