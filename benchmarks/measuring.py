@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -61,7 +62,7 @@ def _disk_bytes(folders):
     for parent, _, names in itertools.chain.from_iterable(map(os.walk, folders)):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
-                total += os.lstat(os.path.join(parent, name)).st_size
+                total += Path(parent, name).lstat().st_size
     return total
 
 

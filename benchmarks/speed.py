@@ -48,8 +48,8 @@ class Benchmark:
         cost = run(command, self.work, name, environment)
         manifest, estimates = qexport.Bundle.open(self.work / name).manifest, plan["estimates"]
         print(
-            f"{name}: {cost}; file {manifest.files['model.pte'].bytes / 1e6:.1f} MB, shards {manifest.settings.shards}, "
-            f"{manifest.compilation.qnn_ops} QNN ops, KL {manifest.quality and round(manifest.quality.kl, 4)}\n"
+            f"{name}: {cost}; file {manifest.files['model.pte'].bytes / 1e6:.1f} MB, "
+            f"shards {manifest.settings.shards}, KL {manifest.quality and round(manifest.quality.kl, 4)}\n"
             f"  stages {manifest.seconds}; in QNN's compiler {manifest.compilation.compiler_seconds} s\n"
             f"  plan to measured: time {estimates['seconds'] / cost.seconds:.2f}, "
             f"memory {estimates['host_memory_bytes'] / cost.peak_bytes:.2f}, "
