@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from qexport.quantized.encodings import ROWS_AT_ONCE, Encoding, QuantizedWeight
+from qexport.quantized.encodings import Encoding, QuantizedWeight
 from qexport.quantized.model import QuantizedSection
 from qexport.quantized.prepared import MatMul
 
@@ -39,6 +39,9 @@ def _with_scales_from(least: float, weight: QuantizedWeight) -> QuantizedWeight:
     for rows in faint.nonzero()[:, 0].split(ROWS_AT_ONCE):  # most of a padded vocabulary may be faint
         codes[rows] = (codes[rows] * (weight.scales[rows, None] / least)).round().to(codes.dtype)
     return dataclasses.replace(weight, codes=codes, scales=weight.scales.clamp(min=least))
+
+
+ROWS_AT_ONCE = 1024
 
 
 def fit_multipliers(section: QuantizedSection, matmuls: list[MatMul], inputs: Mapping[str, Encoding]) -> None:

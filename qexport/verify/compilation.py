@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file, save_file
 
@@ -118,7 +119,8 @@ class Compiler:
         self.stages.finish([*sights, *program.tasks, *checks, *ties, *evictions, *drifts, *beside])
         runs, evictor = [check.result() for check in checks], evictions[0].result() if evictions else None
         state, encoder = drifts[0].result() if drifts else None, sights[0].result() if sights else None
-        for task in () if program.linking else (*checks, *ties, *evictions, *drifts, *sights):
+        own: list[Pending[Any]] = [*checks, *ties, *evictions, *drifts, *sights]
+        for task in () if program.linking else own:
             task.entry.remove()
         return verification_of(runs, self.target, evictor, state, encoder)
 
