@@ -13,7 +13,7 @@ from qexport.runners.target import Target
 # step. A model above this size gets one decode step in full, and a prefill call on an excerpt.
 LARGE_MODEL = 500_000_000
 LARGE_FILE_BYTES = 1_000_000_000
-MIXED_EXCERPT = 4  # layers that it takes to have all formats of a measured mix
+MIXED_EXCERPT = 7  # layers that it may take to have all formats of a measured mix
 OWN_CACHE_STEPS = 3  # of a file that keeps its cache
 EARLY_POSITION = 3
 FIRST_STEP = 1  # a convolution's window then holds both a token and the zeros before it

@@ -115,8 +115,9 @@ class Compiler:
         has_matrix = any(state.fixed_rows for state in self.model.wiring.states)
         drifts = [self._check_state(program, tokens)] if has_matrix else []
         sights = [self._check_encoder(program)] if self.eyes else []
-        # The encoder's check is the longest, so it starts first.
-        self.stages.finish([*sights, *program.tasks, *checks, *ties, *evictions, *drifts, *beside])
+        # The longest start first: the encoder's check, and then the one with a prefill call.
+        slow = [task for task, check in zip(checks, planned, strict=True) if check.own_probes[0].prefill]
+        self.stages.finish([*sights, *program.tasks, *slow, *checks, *ties, *evictions, *drifts, *beside])
         runs, evictor = [check.result() for check in checks], evictions[0].result() if evictions else None
         state, encoder = drifts[0].result() if drifts else None, sights[0].result() if sights else None
         own: list[Pending[Any]] = [*checks, *ties, *evictions, *drifts, *sights]

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from qexport import InputError, plan_batch, plan_export
 from qexport.plan.estimates import section_bytes
+from qexport.plan.memory_needs import by_shard, compiler_bytes
+from qexport.plan.stand_in import with_mix
 from qexport.quant_recipes.socs import all_socs
 
 from support.strategies import recipes
@@ -96,16 +98,35 @@ def test_older_runtimes_get_their_mask_and_a_warning(checkpoint):
     assert [any("QNN 2.37" in warning for warning in plan.warnings) for plan in plans] == [True] * 3 + [False] * 2
 
 
-def test_shards_are_balanced_by_bytes(configured):
-    plan = plan_export(configured(**SMOLLM2_1_7B), "SM8550", shards=5)
-    sizes = section_bytes(plan.architecture, plan.recipe_details)
+def test_shards_are_balanced_by_what_the_compiler_takes(configured):
+    plan = plan_export(configured(**SMOLLM2_1_7B), "SM8550", shards=4)
 
     def largest(cuts):
-        return max(sum(sizes[start:stop]) for start, stop in itertools.pairwise([0, *cuts, 24]))
+        shards = tuple(stop - start for start, stop in itertools.pairwise([0, *cuts, 24]))
+        return max(
+            compiler_bytes(plan.architecture, plan.recipe_details, plan.model_copy(update={"shards": shards}), 2)
+        )
 
-    assert (len(plan.shards), sum(plan.shards)) == (5, 24)
-    cuts = itertools.accumulate(plan.shards[:-1])
-    assert largest(cuts) == min(map(largest, itertools.combinations(range(1, 24), 4)))
+    assert (len(plan.shards), sum(plan.shards)) == (4, 24)
+    assert plan.estimates.compiler_memory_bytes == min(map(largest, itertools.combinations(range(1, 24), 3)))
+
+
+@pytest.mark.parametrize(("asked", "expected"), [(None, 4), (3, 3)])
+def test_a_mix_that_the_host_could_not_compile_gets_a_shard_more_unless_they_were_given(
+    configured, monkeypatch, asked, expected
+):
+    monkeypatch.setenv("QEXPORT_MEMORY", "6.5GB")
+    plan = plan_export(configured(**SMOLLM2_1_7B), "SM8550", shards=asked)
+    mixed = with_mix(plan, plan_export(plan.model, "SM8550", recipe="16a8w").recipe_details)
+    assert (len(plan.shards), len(mixed.shards)) == (3, expected)
+
+
+def test_a_lopsided_recipe_is_split_by_its_bytes_where_the_chip_needs_that(configured, monkeypatch, tmp_path):
+    monkeypatch.setenv("QEXPORT_MEMORY", "100GB")
+    (tmp_path / "recipe.yaml").write_text("base: 16a4w\noverrides: [{layers: 0-13, bits: 8}]\n")
+    plan = plan_export(configured(**LLAMA_3B), "SM8550", recipe=tmp_path / "recipe.yaml")
+    first, second = by_shard(section_bytes(plan.architecture, plan.recipe_details), plan.shards)
+    assert not plan.warnings and abs(first - second) < 0.1 * first
 
 
 @pytest.mark.parametrize(
