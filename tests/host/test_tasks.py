@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from qexport.errors import QexportError
+from qexport.events import ignore
+from qexport.host.stages import Done, Stages
 from qexport.host.tasks import Task, needed_for, next_task, run_tasks
 
 from support.processes import wait_for
@@ -50,3 +52,33 @@ def test_a_crash_ends_the_others():
     with pytest.raises(QexportError, match="lack of memory"):
         list(run_tasks(tasks, cores=2, memory=0))
     assert psutil.Process().children() == before
+
+
+def test_a_scratch_result_leaves_the_disk_with_its_last_reader_and_outlasts_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setenv("QEXPORT_CACHE", str(tmp_path))
+    stages, ran = Stages(ignore, forks=False), []
+
+    def step(name, *after, scratch=False):
+        def work(advance):
+            ran.append((name, sorted(file.parent.parent.name for file in tmp_path.glob("stages/*/*/result.json"))))
+            if len(ran) == 4:
+                raise InterruptedError
+            return Done()
+
+        return stages.pending("Test", stages.entry(name), Done, work, after=after, scratch=scratch)
+
+    def goals():
+        twin = step("twin", step("shard", scratch=True), scratch=True)
+        return [step("check", twin), step("tie", twin), step("report")]
+
+    with pytest.raises(InterruptedError):
+        stages.finish(goals())
+    stages.finish(goals())
+    assert ran == [
+        ("shard", []),
+        ("twin", ["shard"]),
+        ("check", ["twin"]),
+        ("tie", ["check", "twin"]),
+        ("tie", ["check", "twin"]),
+        ("report", ["check", "tie"]),
+    ]

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qexport import InputError, plan_batch, plan_export
-from qexport.plan.estimates import section_bytes
-from qexport.plan.memory_needs import by_shard, compiler_bytes
+from qexport.plan.memory_needs import compiler_bytes
 from qexport.plan.stand_in import with_mix
 from qexport.quant_recipes.socs import all_socs
 
@@ -123,10 +122,11 @@ def test_a_mix_that_the_host_could_not_compile_gets_a_shard_more_unless_they_wer
 
 def test_a_lopsided_recipe_is_split_by_its_bytes_where_the_chip_needs_that(configured, monkeypatch, tmp_path):
     monkeypatch.setenv("QEXPORT_MEMORY", "100GB")
-    (tmp_path / "recipe.yaml").write_text("base: 16a4w\noverrides: [{layers: 0-13, bits: 8}]\n")
+    (tmp_path / "recipe.yaml").write_text("base: 16a4w\noverrides: [{layers: 0-15, bits: 16}]\n")
     plan = plan_export(configured(**LLAMA_3B), "SM8550", recipe=tmp_path / "recipe.yaml")
-    first, second = by_shard(section_bytes(plan.architecture, plan.recipe_details), plan.shards)
-    assert not plan.warnings and abs(first - second) < 0.1 * first
+    evenly = plan.model_copy(update={"shards": (12, 16)})
+    assert plan.shards == (10, 18)
+    assert max(compiler_bytes(plan.architecture, plan.recipe_details, evenly, 2)) < plan.estimates.compiler_memory_bytes
 
 
 @pytest.mark.parametrize(
