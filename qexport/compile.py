@@ -38,8 +38,8 @@ from qexport.runners.records import RunnerSetup
 from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.verify.compilation import Compiler
 from qexport.verify.emulator_check import probe_tokens
+from qexport.verify.lowering import Program
 from qexport.verify.picture_files import Eyes
-from qexport.verify.program import Program
 
 
 def export(plan: Plan, folder: Path, listener: Listener) -> Manifest:

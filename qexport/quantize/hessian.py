@@ -15,11 +15,12 @@ from qexport.host.threads import in_threads
 
 DAMPING = 0.01  # of the Hessian's mean diagonal
 PANEL_ROWS = 256
-FACTORED_ROWS = 2 * PANEL_ROWS  # in one step
+FACTORED_PANELS = 2  # in one step
 
 
-def panels(rows: int, step: int = PANEL_ROWS) -> list[slice]:
+def panels(rows: int, together: int = 1) -> list[slice]:
     """The last first: it is the widest in a lower triangle."""
+    step = together * PANEL_ROWS
     return [slice(start, min(start + step, rows)) for start in reversed(range(0, rows, step))]
 
 
@@ -87,7 +88,7 @@ def _factor(lower: Tensor) -> bool:
 
     Torch's Cholesky would hold several copies, and on an AMD CPU take three times as long on each core.
     """
-    for own in panels(len(lower), FACTORED_ROWS):
+    for own in panels(len(lower), FACTORED_PANELS):
         corner, failed = torch.linalg.cholesky_ex(lower[own, own].flip(0, 1), upper=True)
         if failed:
             return False

@@ -20,6 +20,7 @@ SMALLEST_MULTIPLIER = {4: 2.0**-23, 8: 2.0**-23, 16: 2.0**-31}
 # V68 and V69 keep so many bits of it, and apply it to the output's zero point as well, so each channel would be off by
 # up to 16 steps. Where one huge activation has made the steps coarse, that is as large as ordinary values.
 SIGNIFICANT_BITS = 11
+ROWS_AT_ONCE = 1024
 
 
 def raise_faint_rows(section: QuantizedSection, matmuls: list[MatMul], inputs: Mapping[str, Encoding]) -> None:
@@ -39,9 +40,6 @@ def _with_scales_from(least: float, weight: QuantizedWeight) -> QuantizedWeight:
     for rows in faint.nonzero()[:, 0].split(ROWS_AT_ONCE):  # most of a padded vocabulary may be faint
         codes[rows] = (codes[rows] * (weight.scales[rows, None] / least)).round().to(codes.dtype)
     return dataclasses.replace(weight, codes=codes, scales=weight.scales.clamp(min=least))
-
-
-ROWS_AT_ONCE = 1024
 
 
 def fit_multipliers(section: QuantizedSection, matmuls: list[MatMul], inputs: Mapping[str, Encoding]) -> None:

@@ -122,9 +122,8 @@ def _gptq(matrix: Tensor, scales: Tensor, form: WeightFormat, factor: HessianFac
     widest = _widest(_unclipped(_blocks(matrix, form), 2)).T
     steps = torch.ones(widest.shape, device=matrix.device)
     importance = factor.importance[order]
-    errors = matrix.T.contiguous()[order].div_(
-        scales
-    )  # a column's weights, until it is rounded; then what the rounding lost
+    # A column's weights, until it is rounded; then what the rounding lost.
+    errors = matrix.T.contiguous()[order].div_(scales)
     codes = torch.empty_like(errors, dtype=torch.int16)
     for start in range(0, len(order), PANEL):
         earlier = carry[start : start + PANEL, :start].contiguous()

@@ -41,8 +41,8 @@ from qexport.runners.target import Target
 from qexport.verify.comparison import read_ahead
 from qexport.verify.emulator_check import emulator_for, excerpt_layers, interface_of, run_check, verification_of
 from qexport.verify.evictor_check import check_evictor
+from qexport.verify.lowering import Lowering, Program
 from qexport.verify.picture_files import Eyes, PictureFiles
-from qexport.verify.program import Lowering, Program
 from qexport.verify.shared_weights import check_same_weights
 from qexport.verify.state_check import check_state
 

@@ -21,8 +21,8 @@ from qexport.tokenizer.tokenizer import Tokenizer
 from qexport.verify.compilation import Compiler
 from qexport.verify.emulator_check import probe_tokens
 from qexport.verify.encoder_check import emulated_rows
+from qexport.verify.lowering import Program
 from qexport.verify.picture_files import Eyes
-from qexport.verify.program import Program
 
 
 def verify(bundle: StoredBundle, listener: Listener) -> Verification:

@@ -122,7 +122,7 @@ def test_a_mix_that_the_host_could_not_compile_gets_a_shard_more_unless_they_wer
 
 def test_a_lopsided_recipe_is_split_by_its_bytes_where_the_chip_needs_that(configured, monkeypatch, tmp_path):
     monkeypatch.setenv("QEXPORT_MEMORY", "100GB")
-    (tmp_path / "recipe.yaml").write_text("base: 16a4w\noverrides: [{layers: 0-15, bits: 16}]\n")
+    (tmp_path / "recipe.yaml").write_text("base: 16a4w\noverrides: [{layers: 0-17, bits: 16}]\n")
     plan = plan_export(configured(**LLAMA_3B), "SM8550", recipe=tmp_path / "recipe.yaml")
     evenly = plan.model_copy(update={"shards": (12, 16)})
     assert plan.shards == (10, 18)

@@ -89,7 +89,7 @@ def test_an_interrupted_run_goes_on_from_its_last_layer_with_the_same_result():
 def small_pieces(monkeypatch):
     monkeypatch.setattr("qexport.host.matmul.PIECE_WEIGHTS", 4000)
     monkeypatch.setattr("qexport.quantize.layer_weights.PIECE_ROWS", 40)
-    monkeypatch.setattr("qexport.quantize.statistics.PANEL", 24)
+    monkeypatch.setattr("qexport.quantize.hessian.PANEL_ROWS", 24)
 
 
 def test_the_result_is_the_same_on_any_number_of_cores(small_pieces, monkeypatch):

@@ -21,7 +21,7 @@ from qexport.quantized.model import QuantizedModel
 from qexport.runners.target import Target
 from qexport.verify.compilation import Compiler, session_on
 from qexport.verify.emulator_check import probe_tokens
-from qexport.verify.program import Program
+from qexport.verify.lowering import Program
 
 from support.checkpoints import make_model
 from support.tokens import CONTEXT, calibration_windows, make_recipe, quiet, random_tokens
