@@ -27,10 +27,10 @@ NOISE_TOKENS = 32
 
 def read_ahead(model: QuantizedModel, tokens: list[int], picture: Tensor | None = None) -> Wires:
     """What the layers keep of the `tokens`, from which each call gets its cache. A `picture` comes late among them."""
-    wires = {} if picture is None else {ROWS: picture}
+    wires = {} if picture is None else {ROWS: picture.contiguous()}
     new = [state.new for state in model.wiring.states]
     (stream,) = Simulation(model).read([tokens[:-1]], keep=new, pictures=_shown(wires, tokens))
-    return wires | {wire: stream[wire] for wire in new}
+    return wires | {wire: stream[wire].contiguous() for wire in new}
 
 
 def _shown(earlier: Wires, tokens: list[int]) -> list[PictureRows]:
