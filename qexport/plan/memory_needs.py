@@ -113,7 +113,7 @@ def check_bytes(model: Architecture, recipe: Recipe, check: Check) -> int:
         if check.file == "model.pte"
         else (check.target.twin(), len(check.methods))
     )
-    caches = (len(check.probes) + 1) * float_cache_bytes(model, target.context)
+    caches = (len(check.probes) + 2) * float_cache_bytes(model, target.context)  # with what they are cut from
     logits = 4 * 4 * model.vocabulary * (target.prefill or 1) * any(probe.prefill for probe in check.probes)
     contexts = context_bytes(model, recipe, target, methods)
     emulator = int(EMULATOR_BYTES_PER_FILE_BYTE * sum(contexts))
@@ -147,7 +147,8 @@ def picture_report_bytes(model: Architecture) -> int:
 def report_bytes(model: Architecture, work: Workload) -> int:
     tokens = max(work.context, min(work.eval_tokens, cores() * max(work.context, TOKENS_PER_CORE)))
     threads = min(cores(), tokens // work.context)
-    each = float_cache_bytes(model, work.context) + 3 * _logits_bytes(model)
+    # Transformers' cache leaves holes behind as it grows.
+    each = 3 * float_cache_bytes(model, work.context) // 2 + 3 * _logits_bytes(model)
     weights = _merged_bytes(model, work) + _simulation_bytes(model) + _table(model)
     return 2 * FORK_BYTES + weights + 8 * tokens * model.width + threads * each
 

@@ -13,6 +13,7 @@ from qexport.data.eval_set import Prompt
 from qexport.errors import GateError
 from qexport.events import Advance
 from qexport.host.cores import cores
+from qexport.host.isolation import release_memory
 from qexport.host.snapshots import Snapshots
 from qexport.host.threads import in_rounds, in_threads
 from qexport.inference.session import FloatSession, Session
@@ -70,9 +71,11 @@ def compare_simulation(
         advance(first, len(passages))
         read = list(zip(some, simulation.read([passage.tokens for passage in some]), strict=True))
         for items in in_rounds(read):
+            release_memory()  # each model leaves holes in the heap that the other cannot use
             # A float model that is copied to a GPU a module at a time serves one thread only.
             scores += in_threads(score, items) if reference.device == "cpu" else map(score, items)
             advance(len(scores), len(passages))
+        release_memory()
         if snapshots:
             snapshots.offer(scores)
     return _summary(scores, text, "sim")
