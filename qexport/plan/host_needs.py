@@ -24,7 +24,6 @@ from qexport.runners.target import Target
 
 SHORT_CONTEXT = 1024
 SMALL_FILES_BYTES = 30_000_000  # tokenizers and templates
-DISK_MARGIN = 1.1  # Llama 3.2 3B's shape takes 7% more than the files that are counted
 # What each core's task may take: this share of the largest, since most have one method where that has two.
 ROOM_PER_CORE, LEAST_ROOM_PER_CORE = 0.55, 850_000_000
 
@@ -59,7 +58,7 @@ def _disk_bytes(model: Architecture, recipe: Recipe, target: Target, work: Workl
         if check.file != "model.pte"
     ]
     verifying = sum(twins) + max([file, *twins]) + memory_needs.float_cache_bytes(model, target.context)
-    return int(DISK_MARGIN * (weights + file + max(weights + file, verifying * work.verify))) + SMALL_FILES_BYTES
+    return weights + file + max(weights + file, verifying * work.verify) + SMALL_FILES_BYTES
 
 
 def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> list[int]:

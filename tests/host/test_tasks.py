@@ -40,6 +40,12 @@ def test_a_task_starts_only_with_a_core_and_its_memory():
     assert next_task([large], [], 2, 1) is large  # it fits nowhere, and runs alone
 
 
+def test_one_file_at_a_time_is_on_the_disk_twice():
+    linking, other_linking, compiling = task(copies=True), task(copies=True), task()
+    assert next_task([other_linking, compiling], [linking], 4, 0) is compiling
+    assert next_task([other_linking], [compiling], 4, 0) is other_linking
+
+
 def test_what_only_finished_tasks_wait_for_is_not_run():
     first, shared = task(), task()
     goals = [task(after=[first, shared], done=True), task(after=[shared])]
