@@ -51,10 +51,11 @@ def run(command, work, name, environment=None, seconds=math.inf):
             if killed := time.monotonic() - began > seconds:
                 process.kill()
             time.sleep(0.1)
-    if process.returncode and not killed:
-        raise SystemExit(f"{name} failed: see {log}")
     took = time.monotonic() - began
-    return Cost(took, peak, largest, sum(busy.values()) / took, disk)
+    cost = Cost(took, peak, largest, sum(busy.values()) / took, disk)
+    if process.returncode and not killed:
+        raise SystemExit(f"{name} failed after {cost}: see {log}")
+    return cost
 
 
 def _disk_bytes(folders):

@@ -267,7 +267,10 @@ class Compiler:
             return Done()
 
         after = [twin, *program.tracing.values(), *program.linking]
-        size = memory_needs.linking_bytes(self.architecture, self.recipe, self.target)
+        size = max(  # it may have to compile a shard
+            memory_needs.linking_bytes(self.architecture, self.recipe, self.target),
+            *memory_needs.compiler_bytes(self.architecture, self.recipe, self.target.twin(), 1),
+        )
         return self.stages.pending(VERIFY, entry, Done, work, after=after, memory=size)
 
     def _prefill_twin(self, check: Check, program: Program, folder: Path, shard: int) -> bytes:
