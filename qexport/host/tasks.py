@@ -20,8 +20,8 @@ class Task:
     work: Callable[[], object]  # it leaves its result in the cache
     memory: int = 0
     after: Sequence["Task"] = ()
+    behind: Sequence["Task"] = ()  # it reads nothing of theirs, but lets them finish if they are to run
     fills_gaps: bool = False  # it has threads of its own, which take whatever time the others leave
-    copies: bool = False  # its input is on the disk twice until it ends, and the plan has room for one of those
     done: bool = False
 
 
@@ -62,8 +62,8 @@ def run_in_turn(tasks: list[Task]) -> Iterator[Task]:
 def next_task(waiting: list[Task], running: list[Task], cores: int, memory: int) -> Task | None:
     """The first that is ready and fits beside the running ones. One that fits nowhere runs alone."""
     free, busy = memory - sum(task.memory for task in running), sum(not task.fills_gaps for task in running)
-    copying = any(task.copies for task in running)
-    ready = (task for task in waiting if all(earlier.done for earlier in task.after) and not (task.copies and copying))
+    unfinished = {*waiting, *running}
+    ready = (task for task in waiting if unfinished.isdisjoint([*task.after, *task.behind]))
     return next(
         (task for task in ready if not running or (task.memory <= free and busy < cores + task.fills_gaps)), None
     )

@@ -47,18 +47,24 @@ def estimate(model: Architecture, recipe: Recipe, target: Target, work: Workload
 
 
 def _disk_bytes(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> int:
-    """Each file is there twice for a while: first beside its parts, and then in the cache and in the bundle."""
+    """In the end each file is there twice: in the cache and in the bundle."""
     weights = sum(section_bytes(model, recipe.model_copy(update={"embedding_bits": max(8, recipe.embedding_bits)})))
-    if not work.compiles:
-        return 2 * weights + SMALL_FILES_BYTES
-    file, checks = sizes_of(model, recipe, target).file_bytes, planned_checks(target, model, recipe, work.chooses_mix)
+    file = sizes_of(model, recipe, target).file_bytes * work.compiles
+    verifying = _verifying_bytes(model, recipe, target, work, file) if work.compiles and work.verify else 0
+    return weights + max(weights + 2 * file, verifying) + SMALL_FILES_BYTES
+
+
+def _verifying_bytes(model: Architecture, recipe: Recipe, target: Target, work: Workload, file: int) -> int:
+    """The most of three steps: a twin is linked, the file's shards are compiled, and the file is linked."""
     twins = [
-        sum(memory_needs.context_bytes(model, recipe, check.target.twin(), len(check.methods)))
-        for check in checks
+        (check, sum(memory_needs.context_bytes(model, recipe, check.target.twin(), len(check.methods))))
+        for check in planned_checks(target, model, recipe, work.chooses_mix)
         if check.file != "model.pte"
     ]
-    verifying = sum(twins) + max([file, *twins]) + memory_needs.float_cache_bytes(model, target.context)
-    return weights + file + max(weights + file, verifying * work.verify) + SMALL_FILES_BYTES
+    sizes = [size for _, size in twins]
+    kept = [size for check, size in twins if check.ties_weights] or sizes
+    steps = sum(sizes) + max(sizes, default=0) + file * work.tries_sizes, sum(sizes) + file, sum(kept) + 2 * file
+    return max(steps) + memory_needs.float_cache_bytes(model, target.context)
 
 
 def _tasks(model: Architecture, recipe: Recipe, target: Target, work: Workload) -> list[int]:

@@ -35,6 +35,7 @@ class Workload(NamedTuple):
     chooses_mix: bool
     adapts_tables: bool
     compiles: bool = True
+    tries_sizes: bool = False  # the file is then compiled before its twins
 
     @classmethod
     def of_compiling(cls, context: int, verify: bool) -> "Workload":

@@ -101,7 +101,8 @@ class Plan(BundlePlan):
     @property
     def workload(self) -> Workload:
         sizes = self.context, self.calib_tokens, self.eval_tokens
-        return Workload(*sizes, self.verify, self.chooses_mix, self.adapts_tables, self.compiles)
+        tries_sizes = self.chooses_mix and self.max_size is not None
+        return Workload(*sizes, self.verify, self.chooses_mix, self.adapts_tables, self.compiles, tries_sizes)
 
     @property
     def calib_data(self) -> str | None:

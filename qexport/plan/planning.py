@@ -134,7 +134,8 @@ def _assemble(options: ExportOptions, settings: _Settings, model: PlannedModel, 
     tokens = options.calib_tokens or _default_tokens(architecture, recipe, bool(aim))
     tokens = -(-tokens // options.context) * options.context  # whole windows, so that late positions are reached
     sizes, compiles = (options.context, tokens, options.eval_tokens), options.command != "quantize"
-    work = Workload(*sizes, options.verify, bool(aim), model.adapts_tables, compiles)
+    tries_sizes = bool(aim) and options.max_size is not None
+    work = Workload(*sizes, options.verify, bool(aim), model.adapts_tables, compiles, tries_sizes)
     estimates = estimate(architecture, recipe, target, work)
     download = download_bytes(architecture, estimates.file_bytes)
     if options.max_size is not None and is_over_budget(options.max_size, download):

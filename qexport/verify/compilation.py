@@ -1,5 +1,6 @@
 """The one path from a quantized model to a compiled, checked file. Each method, shard and check is a task."""
 
+import itertools
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from qexport.host.cache import Entry, digest
 from qexport.host.isolation import keep_freed_memory, release_memory
 from qexport.host.snapshots import Snapshots
 from qexport.host.stages import Done, Pending, Stages
-from qexport.host.tasks import Task
+from qexport.host.tasks import Task, needed_for
 from qexport.host.versions import compiler_identity
 from qexport.htp.call_shapes import Method, Sinks
 from qexport.htp.contract import check_contract
@@ -117,6 +118,8 @@ class Compiler:
         sights = [self._check_encoder(program)] if self.eyes else []
         # The longest start first: the encoder's check, and then the one with a prefill call.
         slow = [task for task, check in zip(checks, planned, strict=True) if check.own_probes[0].prefill]
+        untied = [task for task, check in zip(checks, planned, strict=True) if ties and not check.ties_weights]
+        _spare_disk(program, [task for task in needed_for([*slow, *checks, *ties]) if task in twins], untied)
         self.stages.finish([*sights, *program.tasks, *slow, *checks, *ties, *evictions, *drifts, *beside])
         runs, evictor = [check.result() for check in checks], evictions[0].result() if evictions else None
         state, encoder = drifts[0].result() if drifts else None, sights[0].result() if sights else None
@@ -281,6 +284,19 @@ class Compiler:
                 interface, program.templates(methods), check.target.twin().compile_options, shard, Path(file.name)
             )
             return file.read()
+
+
+def _spare_disk(program: Program, twins: Sequence[Task], untied: Sequence[Task]) -> None:
+    """A file is on the disk twice while it is linked, so they take turns, as the plan's count of the disk assumes.
+
+    The shipped one comes last, once the `untied` checks have let go of twins that it is not compared with.
+    """
+    for earlier, twin in itertools.pairwise(twins):
+        twin.behind = [earlier]
+    for linking in program.linking:
+        linking.behind = untied
+        for shard in linking.after:
+            shard.behind = twins
 
 
 def session_on(file: Path, interface: Interface, shards: int = 1) -> RunnerSession:

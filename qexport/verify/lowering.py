@@ -95,9 +95,7 @@ class Lowering:
             if check
             else memory_needs.JOINING_BYTES
         )
-        return self.stages.pending(
-            name, entry, Compilation, join, PROGRAM, after=shards, memory=size, scratch=scratch, copies=True
-        )
+        return self.stages.pending(name, entry, Compilation, join, PROGRAM, after=shards, memory=size, scratch=scratch)
 
     def _compile(self, entry: Entry, index: int, advance: Advance) -> Shard:
         sdk.activate()

@@ -40,10 +40,12 @@ def test_a_task_starts_only_with_a_core_and_its_memory():
     assert next_task([large], [], 2, 1) is large  # it fits nowhere, and runs alone
 
 
-def test_one_file_at_a_time_is_on_the_disk_twice():
-    linking, other_linking, compiling = task(copies=True), task(copies=True), task()
-    assert next_task([other_linking, compiling], [linking], 4, 0) is compiling
-    assert next_task([other_linking], [compiling], 4, 0) is other_linking
+def test_a_task_stays_behind_another_only_if_that_is_to_run():
+    first = task()
+    second = task(behind=[first])
+    assert next_task([second, first], [], 4, 0) is first
+    assert next_task([second], [first], 4, 0) is None
+    assert next_task(needed_for([second]), [], 4, 0) is second
 
 
 def test_what_only_finished_tasks_wait_for_is_not_run():
