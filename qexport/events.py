@@ -17,6 +17,7 @@ class Progress:
     finished: bool = False
     cached: bool = False  # the stage finished without work
     quantized: bool = False  # the export's quantization is in the cache by now, for others to use
+    uneven: bool = False  # its steps differ too much in length to tell the time left
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Pace:
     @property
     def left(self) -> float | None:
         done, total = self.latest.done, self.latest.total
-        if not self._steps or not self._steps[0][1] < done < total:
+        if self.latest.uneven or not self._steps or not self._steps[0][1] < done < total:
             return None
         (start, done_at_start), (end, _) = self._steps[0], self._steps[-1]
         return (end - start) / (done - done_at_start) * (total - done)

@@ -103,7 +103,7 @@ class Stages:
                 self._took(name, began[name])
                 self.listener(Progress(name, finished=True))
             elif task.done:
-                self.listener(Progress(name, done, totals[name]))
+                self.listener(Progress(name, done, totals[name], uneven=True))
 
     def _took(self, name: str, began: float) -> None:
         self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - began, 1)

@@ -2,6 +2,8 @@ import pytest
 
 from qexport.commands import progress
 from qexport.events import Progress
+from qexport.host.stages import Stages
+from qexport.host.tasks import Task
 from qexport.plan.estimates import Estimates
 
 PREDICTED = Estimates.model_construct(seconds=70, quantizing_seconds=20, finishing_seconds=40)
@@ -57,3 +59,14 @@ def test_a_cached_quantization_takes_no_time(at):
 def test_the_quick_first_steps_do_not_shorten_the_prediction(at):
     at(10, Progress("Quantize", 0, 30))
     assert at(11, Progress("Quantize", 3, 30)) == "About 59 s left in all"
+
+
+def test_a_stage_of_tasks_is_counted_but_not_timed():
+    events, pace = [], progress.Pace(Progress("Verify"))
+    stages = Stages(events.append, forks=False)
+    stages.finish([Task(stage="Verify", work=list) for _ in range(4)])
+    for event in events[:-1]:
+        pace.follow(event)
+    assert pace.status == "3/4"
+    pace.follow(Progress("Verify", 3, 4))
+    assert pace.status.endswith("s left")
