@@ -177,6 +177,8 @@ def _hide_gpus() -> None:
     """Importing torchao asks for GPUs. If it found one, no fork could touch CUDA again, and tracing does."""
     os.environ.setdefault(USERS_GPUS, os.environ.get(VISIBLE_GPUS, ALL_GPUS))
     os.environ[VISIBLE_GPUS] = ""
+    # torch loads its compiler of GPU kernels wherever that is installed, which takes 70 MB.
+    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 
 
 def _show_gpus() -> None:

@@ -2,12 +2,16 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
+from qexport.events import ignore
 from qexport.host.forking import only_forks_compute
-from qexport.host.isolation import run_in_fork
+from qexport.host.isolation import run_in_fork, run_in_worker
+
+from support.gpus import finds_triton
 
 # What torch does where there is a GPU, unless CUDA_VISIBLE_DEVICES hides it: it is available, and once a process
 # has asked, its forks cannot start CUDA.
@@ -46,3 +50,11 @@ def test_a_worker_that_sees_a_gpu_does_not_fork(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(RuntimeError, match="can see a GPU"), only_forks_compute():
         pass
+
+
+@pytest.mark.parametrize("with_gpus", [False, True])
+def test_only_a_gpu_stage_finds_the_compiler_of_gpu_kernels(with_gpus, monkeypatch, tmp_path):
+    (tmp_path / "triton.py").touch()
+    for folder in (tmp_path, Path(__file__).parents[1]):
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    assert run_in_worker(finds_triton, ignore, None, with_gpus=with_gpus) == with_gpus
